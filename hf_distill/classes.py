@@ -1,0 +1,44 @@
+"""Matching the classes of two models, or of a model and a data set, by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hf_distill.errors import DistillError, listed
+
+
+def class_names(model: Any) -> list[str] | None:
+    """A model's classes in the order of its outputs; None for a user's module that does not name them."""
+    names = getattr(getattr(model, "config", None), "id2label", None)
+    return [str(names[index]) for index in sorted(names, key=int)] if names else None
+
+
+def are_placeholders(names: Sequence[str]) -> bool:
+    return all(name == f"LABEL_{index}" for index, name in enumerate(names))
+
+
+def label_maps(names: Sequence[str]) -> dict[str, Any]:
+    """The two config fields that name a model's classes."""
+    return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+
+
+def find_class(name: str, names: Sequence[str]) -> int | None:
+    """The position of `name`. Case and outer spaces are ignored, unless they tell two classes apart."""
+    if name in names:
+        return names.index(name)
+    matches = [index for index, each in enumerate(names) if each.strip().casefold() == name.strip().casefold()]
+    return matches[0] if len(matches) == 1 else None
+
+
+def class_order(student: Sequence[str] | None, teacher: Sequence[str] | None) -> list[int] | None:
+    """For each of the student's classes, the teacher's output that holds it; None if they line up already."""
+    if student is None or teacher is None or list(student) == list(teacher):
+        return None
+    if len(student) == len(teacher) and (are_placeholders(student) or are_placeholders(teacher)):
+        return None
+    order = [index for name in student if (index := find_class(name, teacher)) is not None]
+    if len(student) != len(teacher) or len(set(order)) != len(teacher):
+        raise DistillError(
+            f"The student has {len(student)} classes ({listed(student)}) and the teacher {len(teacher)} "
+            f"({listed(teacher)}). Classes are matched by name: give the student the teacher's names in `id2label`."
+        )
+    return order

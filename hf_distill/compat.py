@@ -1,0 +1,22 @@
+"""Every difference between transformers 4.57 and 5, apart from the two export back ends."""
+
+from typing import Any
+
+import transformers
+
+TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
+
+EXPORT_BACKEND = "with_transformers" if TRANSFORMERS_5 else "with_optimum"
+
+GROUP_BY_LENGTH: dict[str, Any] = (
+    {"train_sampling_strategy": "group_by_length"} if TRANSFORMERS_5 else {"group_by_length": True}
+)
+
+# Version 5 would write the key names of the original checkpoint (`LayerNorm.gamma`). The Trainer loads
+# checkpoints by raw key, so resuming would skip those weights with no more than a warning.
+SAVE_OPTIONS: dict[str, Any] = {"save_original_format": False} if TRANSFORMERS_5 else {}
+
+
+def warmup(ratio: float) -> dict[str, float]:
+    """The training argument that warms up over this share of the steps."""
+    return {"warmup_steps" if TRANSFORMERS_5 else "warmup_ratio": ratio}

@@ -1,0 +1,1 @@
+"""Reading, labelling, splitting and ordering data."""

@@ -1,0 +1,128 @@
+"""Choosing the columns that hold the texts and the labels."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hf_distill.data.tables import Row, Table
+from hf_distill.errors import DistillError, listed
+
+Text = str | tuple[str, str]
+
+TEXT_NAMES = ("text", "sentence")
+PAIR_NAMES = (
+    ("text", "textpair"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+)
+LABEL_NAMES = ("labels", "class", "category", "target", "intent", "sentiment", "topic", "标签", "类别")
+IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)|column \d+|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
+NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/T]*")
+
+
+@dataclass(frozen=True)
+class Columns:
+    texts: tuple[str, ...]
+    label: str | None = None
+
+    def text(self, row: Row) -> Text:
+        first, *second = (_as_string(row.get(column)) for column in self.texts)
+        return (first, second[0]) if second else first
+
+    def __str__(self) -> str:
+        labels = f"labels from {self.label!r}" if self.label else "no labels"
+        return f"texts from {' and '.join(map(repr, self.texts))}, {labels}"
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
+
+
+def find_texts(table: Table, text: str | None, pair: str | None, label: str | None = None) -> tuple[str, ...]:
+    """The column of texts, or the two columns of pairs."""
+    second = (named_column(table, pair, "text_pair_column"),) if pair else ()
+    if text:
+        return (named_column(table, text, "text_column"), *second)
+    known = {_plain(column): column for column in table.columns if column not in (label, *second)}
+    if not second and (pairs := [names for names in PAIR_NAMES if known.keys() >= set(names)]):
+        return tuple(known[name] for name in pairs[0])
+    candidates = [known[name] for name in TEXT_NAMES if name in known]
+    if not candidates:
+        rows = table.peek()
+        others = [column for name, column in known.items() if name not in ("label", *LABEL_NAMES)]
+        candidates = [column for column in _informative(others) if _holds_words(rows, column)]
+        if len(candidates) > 1:
+            candidates = [column for column in candidates if not _repeats(rows, column)]
+    if len(candidates) != 1:
+        raise DistillError(
+            f"Cannot tell which column of {table.name} holds the texts: it has {listed(table.columns)}. "
+            "Name it with --text_column, and the second text of a pair with --text_pair_column."
+        )
+    return (candidates[0], *second)
+
+
+def find_columns(table: Table, text: str | None, pair: str | None, label: str | None) -> Columns:
+    label = named_column(table, label, "label_column") if label else None
+    texts = find_texts(table, text, pair, label)
+    if label:
+        return Columns(texts, label)
+    rows, others = table.peek(), _informative(column for column in table.columns if column not in texts)
+    candidates = (
+        [column for column in others if _plain(column) == "label"]
+        or [column for column in others if _plain(column) in LABEL_NAMES or column in table.class_names]
+        or [column for column in others if _repeats(rows, column)]
+    )
+    # A file whose other columns do not look like labels may still hold them; training without would waste them.
+    unused = [column for column in others if any(not is_blank(row.get(column)) for row in rows)]
+    if len(candidates) > 1 or (unused and not candidates):
+        raise DistillError(
+            f"Cannot tell which column of {table.name} holds the labels: it could be {listed(candidates or unused)}. "
+            "Name it with --label_column, or pass --label_column none to use no labels."
+        )
+    if candidates and any(str(row.get(candidates[0])).strip() == candidates[0] for row in rows):
+        raise DistillError(
+            f"{table.name} seems to have no header, or to repeat it: {candidates[0]!r} heads the labels and is one of "
+            "them too. Start the file with one row of column names, or confirm the column with --label_column."
+        )
+    return Columns(texts, candidates[0] if candidates else None)
+
+
+def named_column(table: Table, name: str, setting: str) -> str:
+    """The column of this name. Case, spaces and punctuation are ignored where that leaves one match."""
+    matches = (
+        [name] if name in table.columns else [column for column in table.columns if _plain(column) == _plain(name)]
+    )
+    if len(matches) != 1:
+        raise DistillError(f"{table.name} has no column {name!r}. Set --{setting} to one of {listed(table.columns)}.")
+    return matches[0]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _informative(columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if not IDENTIFIER.fullmatch(column)]
+
+
+def _holds_words(rows: Sequence[Row], column: str) -> bool:
+    return any(isinstance(value := row.get(column), str) and not NUMBER_OR_DATE.fullmatch(value) for row in rows)
+
+
+def _repeats(rows: Sequence[Row], column: str) -> bool:
+    values = [str(value) for row in rows if not is_blank(value := row.get(column))]
+    return bool(values) and len(set(values)) <= len(values) / 2
+
+
+def _as_string(value: Any) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise DistillError(
+            f"A text is a {type(value).__name__}: {repr(value)[:60]}. Set --text_column to a column of text."
+        )
+    return "" if is_blank(value) else str(value)

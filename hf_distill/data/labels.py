@@ -1,0 +1,113 @@
+"""Deciding the student's classes, and which of them each label in the data means."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hf_distill.classes import are_placeholders, class_order, find_class
+from hf_distill.errors import DistillError, listed
+from hf_distill.losses.logits import NO_LABEL
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[str]
+    numbers: Mapping[str, int]
+    """For each spelling of a label in the data, its position in `names`."""
+    by_position: bool
+    """Whether nothing but position ties the labels to the teacher's outputs."""
+
+    def number(self, label: str | None) -> int:
+        return NO_LABEL if label is None else self.numbers[label]
+
+    def merges(self) -> list[str]:
+        groups: dict[int, list[str]] = {}
+        for spelling, number in self.numbers.items():
+            groups.setdefault(number, []).append(spelling)
+        return [f"{listed(group)} as {self.names[number]!r}" for number, group in groups.items() if len(group) > 1]
+
+
+def resolve_classes(
+    labels: Counter[str], declared: Sequence[str] | None, teacher: Sequence[str] | None, student: Sequence[str] | None
+) -> Classes:
+    """A trained head keeps its classes and their order, so that its weights keep their meaning.
+
+    Args:
+        labels: How often each label occurs.
+        declared: The names that the user or a `ClassLabel` column gives, in order.
+        teacher: The classes of the teacher's head, or None if it has to be trained.
+        student: The same for the student.
+    """
+    named = [list(names) for names in (student, teacher) if names and not are_placeholders(names)]
+    if named:
+        names = named[0]
+    elif declared:
+        names = list(declared)
+    elif teacher and all(_position(label, len(teacher)) is not None for label in labels):
+        names = list(teacher)
+    else:
+        names = _names_in(labels)
+    if len(names) < 2 or (len(names) > 20 and teacher is None and not declared and len(names) > labels.total() / 2):
+        raise DistillError(
+            f"The labels make {len(names)} class(es) in {labels.total()} labelled rows ({listed(names, 5)}). A teacher "
+            "needs two or more classes, with several rows each. Check --label_column, or use a fine-tuned teacher."
+        )
+    if teacher and are_placeholders(teacher) and len(teacher) != len(names):
+        raise DistillError(
+            f"The teacher has {len(teacher)} unnamed classes, but the data has {len(names)} ({listed(names)}). "
+            "List all the teacher's classes, in its order, with --class_names."
+        )
+    class_order(names, teacher)
+
+    numbers = {label: find_class(label, names) for label in labels}
+    by_name = None not in numbers.values()
+    if not by_name and not all(name.isdecimal() for name in names):
+        positions = {label: _position(label, len(names)) for label in labels}
+        numbers = numbers if any(each is not None for each in numbers.values()) else positions
+    if strays := [label for label, number in numbers.items() if number is None]:
+        raise DistillError(
+            f"The data has the label(s) {listed(strays)}, which the {'teacher' if teacher else 'list of classes'} "
+            f"lacks: its classes are {listed(names)}. Rename those labels, or leave their cells empty."
+        )
+    by_position = teacher is not None and (are_placeholders(teacher) or not by_name)
+    return Classes(names, {label: number for label, number in numbers.items() if number is not None}, by_position)
+
+
+def check_positions(predicted: NDArray[Any], gold: NDArray[Any], names: Sequence[str]) -> None:
+    """Refuse a match by position that the teacher's own predictions contradict."""
+    confusion = np.zeros((len(names), len(names)))
+    np.add.at(confusion, (predicted, gold), 1)
+    confusion += 0.5 * np.eye(len(names))  # a class with no evidence stays where it is
+    meaning = np.arange(len(names))
+    for _ in names:
+        output, label = np.unravel_index(confusion.argmax(), confusion.shape)
+        meaning[output] = label
+        confusion[output, :] = confusion[:, label] = -1
+    now, reordered = predicted == gold, meaning[predicted] == gold
+    gain, changed = reordered.sum() - now.sum(), (reordered != now).sum()
+    # The best of many orders always gains a little by chance: ask for three standard errors, and a clear margin.
+    if gain > 3 * np.sqrt(changed) and gain > 0.05 * len(gold):
+        better = [names[index] for index in meaning]
+        raise DistillError(
+            f"The labels do not line up with the teacher's outputs. Matched by position, it gets {now.mean():.0%} of "
+            f"{len(gold)} training rows right; if its outputs mean {listed(better)}, it gets {reordered.mean():.0%}. "
+            "Use names as labels and list them in the teacher's order with --class_names, or renumber the labels."
+        )
+
+
+def _position(label: str, count: int) -> int | None:
+    digits = label.removeprefix("LABEL_")
+    return int(digits) if digits.isdecimal() and int(digits) < count else None
+
+
+def _names_in(labels: Counter[str]) -> list[str]:
+    """One name for labels that differ only in case or outer spaces: their commonest spelling."""
+    names: dict[str, str] = {}
+    for label in sorted(labels, key=lambda label: (-labels[label], label)):
+        names.setdefault(label.strip().casefold(), label.strip())
+    numeric = all(name.removeprefix("-").isdecimal() for name in names)
+    return sorted(names.values(), key=int) if numeric else sorted(names.values())

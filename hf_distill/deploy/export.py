@@ -1,0 +1,184 @@
+"""`export_onnx`: from a transformers folder to verified fp32 and int8 ONNX files."""
+
+import io
+import json
+import os
+from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import xxhash
+
+from hf_distill.classes import class_names
+from hf_distill.compat import EXPORT_BACKEND
+from hf_distill.console import quiet_libraries
+from hf_distill.deploy.graph import publish_graph
+from hf_distill.deploy.verify import verify
+from hf_distill.errors import DistillError, first_line, listed
+from hf_distill.hub.card import write_card
+from hf_distill.models import (
+    WEIGHT_FILES,
+    input_names,
+    length_limit,
+    load_model,
+    load_tokenizer,
+    only,
+    untrained_weights,
+)
+from hf_distill.serving.manifest import (
+    EXPORTED_FILES,
+    FP32_FILE,
+    INT8_FILE,
+    ONNX_FOLDER,
+    TOKENIZER_FILE,
+    read_manifest,
+    write_manifest,
+)
+from hf_distill.serving.samples import SAMPLE_TEXTS
+from hf_distill.tasks import DEFAULT_TASK, task_of
+
+
+def export_onnx(
+    model: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str] | None = None,
+    *,
+    max_length: int | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write `onnx/model.onnx`, `onnx/model_quantized.onnx` and all else that `Predictor` needs.
+
+    Args:
+        model: A transformers folder, or a Hub id.
+        output_dir: Where to write. Default: the model's own folder.
+        max_length: Tokens that `Predictor` keeps of each text. Default: as in training, or the model's limit.
+        overwrite: Replace an earlier export.
+
+    Returns:
+        The folder to give to `Predictor.from_pretrained`. Nothing is written there unless the checks pass.
+    """
+    if output_dir is None and not os.path.isdir(model):
+        raise DistillError(f"{os.fspath(model)!r} is not a folder. To export a Hub model, give output_dir too.")
+    folder = Path(output_dir or model)
+    if not overwrite and any((folder / name).exists() for name in (FP32_FILE, INT8_FILE)):
+        raise DistillError(f"{folder / ONNX_FOLDER} holds an export already. Pass overwrite to replace it.")
+
+    with quiet_libraries():
+        network, tokenizer = _load(model)
+        manifest = read_manifest(folder)
+        trained_length = read_manifest(Path(model)).get("settings", {}).get("max_length")
+        serving = _serving_settings(network, tokenizer, max_length or trained_length)
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
+            staging = Path(temporary)
+            _write_graphs(network, tokenizer, staging)
+            tokenizer.backend_tokenizer.save(str(staging / TOKENIZER_FILE))
+            write_manifest(staging, {"serving": serving})
+            verify(staging, network, tokenizer)
+            # tokenizer_config.json can override tokenizer.json, and only then does serving need a file of its own.
+            if _same_tokenizer(staging / TOKENIZER_FILE, folder / "tokenizer.json"):
+                (staging / TOKENIZER_FILE).unlink()
+                serving["tokenizer"] = "tokenizer.json"
+            _move_export(staging, folder)
+        if not (folder / "config.json").exists():  # Optimum loads the graphs through these
+            network.config.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+    write_manifest(folder, manifest | {"serving": serving | {"exported_from": _source_fingerprint(folder)}})
+    if "teachers" in manifest:
+        write_card(folder)
+    return folder
+
+
+def drop_stale_export(folder: Path) -> dict[str, Any]:
+    """After a save, delete an export that was made from other weights. Returns the record of one that still holds."""
+    serving = read_manifest(folder).get("serving")
+    if serving is None:
+        return {}
+    if serving["exported_from"] == _source_fingerprint(folder):
+        return {"serving": serving}
+    for name in EXPORTED_FILES:
+        (folder / name).unlink(missing_ok=True)
+    return {}
+
+
+def _load(source: str | os.PathLike[str]) -> tuple[Any, Any]:
+    # Eager attention exports as the plain pattern that ONNX Runtime knows.
+    model = load_model(source, DEFAULT_TASK.model_class, attn_implementation="eager")
+    if missing := untrained_weights(model):
+        raise DistillError(
+            f"{os.fspath(source)!r} lacks {listed(missing, most=4)}, so its predictions are random. "
+            "Export a model that was fine-tuned to classify texts."
+        )
+    tokenizer = load_tokenizer(source)
+    if tokenizer is None or not tokenizer.is_fast or tokenizer.pad_token_id is None:
+        raise DistillError(
+            f"{os.fspath(source)!r} has no fast tokenizer with a padding token, which serving needs. "
+            "Save one there with `tokenizer.save_pretrained`."
+        )
+    model.config.output_hidden_states = model.config.output_attentions = model.config.use_cache = False
+    return model, tokenizer
+
+
+def _serving_settings(model: Any, tokenizer: Any, max_length: int | None) -> dict[str, Any]:
+    return {
+        "decoder": task_of(model, "model").name,
+        "labels": class_names(model),
+        "tokenizer": TOKENIZER_FILE,
+        "max_length": length_limit(model, tokenizer, max_length),
+        "truncation_side": tokenizer.truncation_side,
+        "padding_side": tokenizer.padding_side,
+        "pad_token_id": tokenizer.pad_token_id,
+        "segment_ids": "token_type_ids" in tokenizer.model_input_names,
+    }
+
+
+def _write_graphs(model: Any, tokenizer: Any, staging: Path) -> None:
+    try:
+        backend = import_module(f"hf_distill.deploy.{EXPORT_BACKEND}")
+    except ImportError as error:
+        raise DistillError(
+            f"The exporter cannot be imported ({error}). With transformers 4, install hf_distill with its [optimum] "
+            "extra; otherwise upgrade transformers."
+        ) from error
+    texts = list(SAMPLE_TEXTS[:3])
+    encoded = tokenizer(texts, padding=True, truncation=True, max_length=length_limit(model, tokenizer, 11))
+    sample = only(encoded.convert_to_tensors("pt"), input_names(model))
+    raw = staging / "raw"
+    raw.mkdir()
+    (staging / ONNX_FOLDER).mkdir()
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            fp32, int8 = backend.export(model, sample, task_of(model, "model"), raw)
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise DistillError(
+            f"The exporter cannot convert a {type(model).__name__}: {first_line(error)} "
+            "The other stack may support it; see docs/serving.md."
+        ) from error
+    publish_graph(fp32, staging / FP32_FILE)
+    publish_graph(int8, staging / INT8_FILE)
+
+
+def _move_export(staging: Path, folder: Path) -> None:
+    (folder / ONNX_FOLDER).mkdir(exist_ok=True)
+    for name in EXPORTED_FILES:
+        if (staging / name).exists():
+            (staging / name).replace(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _same_tokenizer(first: Path, second: Path) -> bool:
+    if not second.is_file():
+        return False
+    one, other = (json.loads(path.read_bytes()) | {"truncation": None, "padding": None} for path in (first, second))
+    return bool(one == other)
+
+
+def _source_fingerprint(folder: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for path in sorted(path for pattern in ("config.json", *WEIGHT_FILES) for path in folder.glob(pattern)):
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 24):
+                digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,31 @@
+"""Export and quantization by Optimum, on transformers 4.57."""
+
+from pathlib import Path
+from typing import Any
+
+from onnxruntime.quantization import QuantFormat, QuantizationMode
+from optimum.exporters.onnx import onnx_export_from_model
+from optimum.onnxruntime import ORTQuantizer
+from optimum.onnxruntime.configuration import QuantizationConfig
+from torch import Tensor
+
+from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS
+from hf_distill.tasks import Task
+
+
+def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> tuple[Path, Path]:
+    """The paths of the fp32 and the int8 graph, written in `folder`."""
+    batch_size, length = sample["input_ids"].shape
+    onnx_export_from_model(
+        model, folder, task=task.name, do_validation=False, batch_size=batch_size, sequence_length=length
+    )
+    fp32 = folder / "model.onnx"
+    config = QuantizationConfig(
+        is_static=False,
+        format=QuantFormat.QOperator,
+        mode=QuantizationMode.IntegerOps,
+        operators_to_quantize=QUANTIZED_OPERATORS,
+        **PORTABLE_INT8,
+    )
+    ORTQuantizer(fp32, model.config).quantize(config, folder, use_external_data_format=True)
+    return fp32, folder / "model_quantized.onnx"

@@ -1,0 +1,19 @@
+"""The error that hf_distill raises for anything its user can fix."""
+
+from collections.abc import Iterable
+
+
+class DistillError(ValueError):
+    """Bad input. The message names the cause and the fix, and the command line prints nothing else."""
+
+
+def listed(values: Iterable[object], most: int = 12) -> str:
+    """Spell out values for a message, without flooding the terminal."""
+    quoted = [repr(value) for value in values]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""The model card, the lineage record and the upload."""

@@ -1,0 +1,80 @@
+"""The model card, written from `distillation.json` alone."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hf_distill.results import result_rows
+from hf_distill.serving.manifest import read_manifest
+
+CARD = "README.md"
+SIGNATURE = "<!-- Written by hf_distill. Remove this line to keep your edits when the model is saved again. -->"
+
+
+def write_card(folder: Path, repo_id: str | None = None) -> None:
+    """A README that is the user's own is left alone."""
+    path = folder / CARD
+    if not path.exists() or SIGNATURE.encode() in path.read_bytes():
+        path.write_text("\n\n".join(_sections(read_manifest(folder), repo_id)) + "\n", encoding="utf-8")
+
+
+def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
+    teachers, student = run["teachers"], run["student"]
+    metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": run["task"]}
+    if bases := [model["name"] for model in teachers or [student] if model["name"]]:
+        metadata["base_model"] = bases[0] if len(bases) == 1 else bases
+    metadata["tags"] = ["hf_distill", *["distillation"] * bool(teachers), *["onnx"] * ("serving" in run)]
+    yield f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n{SIGNATURE}"
+
+    yield f"# {_escape(repo_id or ('Distilled student' if teachers else 'Fine-tuned model'))}"
+    depth = f"{student['layers']}-layer " if student["layers"] else ""
+    source = f"distilled from {' and '.join(map(_describe, teachers))}" if teachers else "trained on labels alone"
+    start = f" It started from {_describe(student)}." if student["name"] else ""
+    yield f"A {depth}{run['task'].replace('-', ' ')} model, {source}.{start}"
+    yield from map(_escape, run.get("notes", ()))
+    if run["classes"]:
+        yield f"Classes: {', '.join(map(_escape, run['classes']))}."
+
+    if "results" in run:
+        yield "## Results"
+        yield _table(result_rows(run["results"]["models"]))
+        yield from map(_escape, run["results"]["notes"])
+    elif run["validation"]:
+        yield "## Results"
+        yield _table(
+            [["Validation metric", "Value"], *([name, f"{score:.4f}"] for name, score in run["validation"].items())]
+        )
+
+    yield "## Use"
+    location = repo_id or "path/to/this/folder"
+    yield f'```python\nfrom transformers import pipeline\n\npipeline("{run["task"]}", model="{location}")("text")\n```'
+    if "serving" in run:
+        yield "The int8 ONNX model runs without torch:"
+        yield f'```python\nfrom hf_distill import Predictor\n\nPredictor.from_pretrained("{location}")(["text"])\n```'
+
+    yield "## Training"
+    settings = {**run["settings"], "seed": run["seed"], "training rows": run["data"]["rows"]}
+    yield _table([["Setting", "Value"], *([name, str(value)] for name, value in settings.items() if value is not None)])
+    yield "`distillation.json` records the revisions, the fingerprint of the data and the library versions."
+
+
+def _describe(model: Mapping[str, Any]) -> str:
+    if not model["name"]:
+        return "a local model"
+    link = f"[{model['name']}](https://huggingface.co/{model['name']})"
+    return f"a fine-tuned copy of {link}" if model.get("fine_tuned") else link
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [" | ".join(map(_escape, row)) for row in rows]
+    lines.insert(1, " | ".join(["---"] * len(rows[0])))
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def _escape(text: str) -> str:
+    """Keep a user's text from being read as Markdown, HTML or a link. An underscore inside a word is harmless."""
+    special = r"[\\`*\[\]<>|#&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(special, r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,129 @@
+"""Where a student came from. It is published, so it holds no path, token or training text."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import datasets
+import xxhash
+
+from hf_distill import __version__
+from hf_distill.classes import class_names
+from hf_distill.errors import DistillError
+from hf_distill.models import hub_revision
+from hf_distill.serving.manifest import read_manifest
+from hf_distill.tasks import Task
+
+LOSS_SETTINGS = ("temperature", "alpha", "hidden_weight", "layer_map", "label_smoothing_factor")
+TRAINING_SETTINGS = (
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_ratio",
+    "warmup_steps",
+    "weight_decay",
+    "max_grad_norm",
+    "optim",
+    "num_train_epochs",
+    "max_steps",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "bf16",
+    "fp16",
+    "max_length",
+)
+LIBRARIES = ("torch", "transformers", "accelerate", "tokenizers", "datasets", "onnx", "onnxruntime", "optimum")
+
+
+def describe_run(
+    task: Task, student: Any, teachers: Iterable[tuple[Any, str, float]], args: Any, state: Any
+) -> dict[str, Any]:
+    """`teachers` gives each one's model, fingerprint and weight."""
+    values = args.to_dict()
+    settings = {name: values[name] for name in LOSS_SETTINGS + TRAINING_SETTINGS if name in values}
+    if not isinstance(settings["layer_map"], str):
+        settings["layer_map"] = [list(pair) for pair in settings["layer_map"]]
+    return {
+        "task": task.name,
+        "classes": class_names(student),
+        "student": origin(student) | {"layers": getattr(getattr(student, "config", None), "num_hidden_layers", None)},
+        "teachers": [origin(model) | {"fingerprint": content, "weight": weight} for model, content, weight in teachers],
+        "settings": settings | {"processes": args.world_size},
+        "seed": args.seed,
+        "steps": state.global_step,
+        "validation": _validation_scores(args, state),
+        "versions": library_versions(),
+    }
+
+
+def origin(model: Any) -> dict[str, Any]:
+    """The Hub model that this one was loaded or fine-tuned from. Both are None for a folder of the user's."""
+    name = getattr(model, "name_or_path", "")
+    if os.path.isdir(name):
+        manifest = read_manifest(Path(name))
+        if "student" in manifest and not manifest["teachers"]:
+            return {
+                "name": manifest["student"]["name"],
+                "revision": manifest["student"]["revision"],
+                "fine_tuned": True,
+            }
+    revision = hub_revision(name)
+    return {"name": name if revision else None, "revision": revision}
+
+
+def describe_data(dataset: Any) -> dict[str, Any]:
+    """The number of rows and a hash of their content, where the data set can be read without side effects."""
+    digest = xxhash.xxh3_128()
+    if isinstance(dataset, datasets.Dataset):
+        for rows in dataset.with_format(None).iter(batch_size=1000):
+            digest.update(repr(rows).encode())
+    elif isinstance(dataset, list):
+        for row in dataset:
+            digest.update(repr(row).encode())
+    else:
+        return {"rows": len(dataset) if hasattr(dataset, "__len__") else None, "fingerprint": None}
+    return {"rows": len(dataset), "fingerprint": digest.hexdigest()}
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"hf_distill": __version__}
+    for library in LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    return versions
+
+
+def check_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], checkpoint: str) -> None:
+    """Refuse to resume towards another target: the stock Trainer compares only step and batch settings."""
+    if "teachers" not in saved:
+        return
+    changes = [
+        f"{name} was {saved['settings'][name]!r} and is now {current['settings'][name]!r}"
+        for name in LOSS_SETTINGS
+        if saved["settings"][name] != current["settings"][name]
+    ]
+    before, now = ([(each["fingerprint"], each["weight"]) for each in run["teachers"]] for run in (saved, current))
+    if before != now:
+        changes.append("the teacher is another one")
+    if saved["data"]["fingerprint"] != current["data"]["fingerprint"]:
+        changes.append("the training data differs")
+    if changes:
+        raise DistillError(
+            f"Cannot resume from {checkpoint}: {'; '.join(changes)}. Restore what the run began with, "
+            "or start a new run with that checkpoint as the student."
+        )
+
+
+def _validation_scores(args: Any, state: Any) -> dict[str, float]:
+    """The evaluation of the weights that the trainer now holds, if there was one."""
+    ended = any("train_runtime" in entry for entry in state.log_history)
+    holds_best = ended and args.load_best_model_at_end and state.best_model_checkpoint
+    step = state.best_global_step if holds_best else state.global_step
+    entries = [entry for entry in state.log_history if entry["step"] == step and "eval_runtime" in entry]
+    return {
+        name.removeprefix("eval_"): float(value)
+        for name, value in (entries[-1] if entries else {}).items()
+        if name.startswith("eval_") and isinstance(value, float) and not name.endswith(("runtime", "second", "time"))
+    }

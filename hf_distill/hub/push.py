@@ -1,0 +1,72 @@
+"""Uploading a student. Only files on a fixed list ever leave the machine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+
+from hf_distill.errors import DistillError, first_line
+from hf_distill.hub.card import CARD, write_card
+from hf_distill.models import VOCABULARY_FILES, WEIGHT_FILES
+from hf_distill.serving.manifest import EXPORTED_FILES, MANIFEST, read_manifest
+
+STUDENT_FILES = (
+    CARD,
+    MANIFEST,
+    "config.json",
+    "adapter_config.json",
+    *WEIGHT_FILES,
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+
+
+def create_repository(name: str, token: str | None = None, private: bool | None = None) -> str:
+    """The repository's full id. A new one is private unless the user has asked otherwise."""
+    with _explained(f"Cannot create or reach the Hub repository {name!r}"):
+        return str(HfApi().create_repo(name, token=token, private=private is not False, exist_ok=True).repo_id)
+
+
+def check_pushable(folder: Path) -> None:
+    if "teachers" not in read_manifest(folder):
+        raise DistillError(f"{folder} holds no model that hf_distill trained. Give a run's student folder.")
+
+
+def push_student(
+    folder: Path,
+    repo_id: str,
+    token: str | None = None,
+    revision: str | None = None,
+    message: str | None = None,
+    blocking: bool = True,
+    onnx: bool = True,
+) -> Any:
+    """Upload the folder's student in one commit, and return the commit or, if not blocking, its future."""
+    write_card(folder, repo_id)
+    with _explained(f"The upload to {repo_id!r} failed"):
+        return HfApi().upload_folder(  # type: ignore[call-overload]
+            repo_id=repo_id,
+            folder_path=folder,
+            allow_patterns=[*STUDENT_FILES, *(EXPORTED_FILES if onnx else ())],
+            delete_patterns=list(EXPORTED_FILES),  # or an earlier export would be served beside newer weights
+            commit_message=message or "Upload the distilled student",
+            token=token,
+            revision=revision,
+            run_as_future=not blocking,
+        )
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's connection errors share no base class across its versions
+        raise DistillError(
+            f"{failure}. Check hub_model_id, your connection, and that your token may write (`hf auth login`). "
+            f"The Hub client said: {first_line(error)}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Serving without torch: needs only onnxruntime, tokenizers, numpy and huggingface_hub."""

@@ -1,0 +1,124 @@
+"""Text in, label out, on ONNX Runtime."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from tokenizers import Encoding, Tokenizer
+
+from hf_distill.errors import DistillError, first_line
+from hf_distill.serving.decoders import DECODERS
+from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, MANIFEST, TOKENIZER_FILE, WEIGHTS_SUFFIX, read_manifest
+
+Text = str | tuple[str, str]
+Input = str | Sequence[str] | Mapping[str, str]
+
+ERRORS_ONLY = 3
+
+
+class Predictor:
+    """Serves a folder that `export_onnx` wrote. One instance can be called from several threads."""
+
+    def __init__(self, folder: Path, quantized: bool = True, threads: int | None = None) -> None:
+        self.path = folder / (INT8_FILE if quantized else FP32_FILE)
+        self.settings = read_manifest(folder).get("serving")
+        if not (self.settings and self.path.is_file()):
+            raise DistillError(f"{folder} holds no exported model. Run `hf-distill export` on it first.")
+        if self.settings["decoder"] not in DECODERS:
+            raise DistillError(f"This release cannot serve {self.settings['decoder']!r} models. Upgrade hf_distill.")
+        self.decoder = DECODERS[self.settings["decoder"]]
+        self.labels: list[str] = self.settings["labels"]
+        self.tokenizer = Tokenizer.from_file(str(folder / self.settings["tokenizer"]))
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(self.settings["max_length"], direction=self.settings["truncation_side"])
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
+        options.log_severity_level = ERRORS_ONLY
+        self.session = onnxruntime.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
+        self.input_names = [each.name for each in self.session.get_inputs()]
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        quantized: bool = True,
+        *,
+        threads: int | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+    ) -> "Predictor":
+        """Load the int8 model, or the fp32 one, from a folder or a Hub id. `threads` defaults to all cores."""
+        if not os.path.isdir(source):
+            source = _download(os.fspath(source), INT8_FILE if quantized else FP32_FILE, revision, token)
+        return cls(Path(source), quantized, threads)
+
+    def __call__(
+        self,
+        inputs: str | Mapping[str, str] | Iterable[Input],
+        top_k: int | Literal["best"] | None = "best",
+        batch_size: int = 32,
+    ) -> list[Any]:
+        """One `{"label", "score"}` for each input, in order.
+
+        An input is a text, or a pair given as two texts or as `{"text": ..., "text_pair": ...}`. As in a pipeline,
+        `top_k` makes each answer a list of that many classes, and `top_k=None` a list of all of them.
+        """
+        if top_k not in ("best", None) and not (isinstance(top_k, int) and top_k > 0):
+            raise DistillError(f"top_k is {top_k!r}. Use a number of 1 or more, or None for all classes.")
+        alone = isinstance(inputs, str | Mapping)
+        texts = [_as_text(each) for each in ([inputs] if alone else inputs)]
+        ranked = self.decoder.rank(self.logits(texts, batch_size), self.labels, 1 if top_k == "best" else top_k)
+        if top_k == "best":
+            return [classes[0] for classes in ranked]
+        return ranked[0] if alone else ranked
+
+    def logits(self, texts: Sequence[Text], batch_size: int = 32) -> NDArray[np.float32]:
+        """The raw outputs, in the order of `texts`. Texts of similar length share a batch, to spare padding."""
+        if batch_size < 1:
+            raise DistillError(f"batch_size is {batch_size}. Use 1 or more.")
+        encodings = self.tokenizer.encode_batch_fast(texts)
+        order = sorted(range(len(texts)), key=lambda index: len(encodings[index]))
+        logits = np.empty((len(texts), len(self.labels)), np.float32)
+        for start in range(0, len(order), batch_size):
+            rows = order[start : start + batch_size]
+            logits[rows] = self.session.run(["logits"], self._feed([encodings[row] for row in rows]))[0]
+        return logits
+
+    def _feed(self, encodings: Sequence[Encoding]) -> dict[str, NDArray[np.int64]]:
+        ids, mask, segments = np.zeros((3, len(encodings), max(map(len, encodings))), np.int64)
+        ids[:] = self.settings["pad_token_id"]
+        for row, encoding in enumerate(encodings):
+            real = slice(len(encoding)) if self.settings["padding_side"] == "right" else slice(-len(encoding), None)
+            ids[row, real], mask[row, real] = encoding.ids, 1
+            if self.settings["segment_ids"]:
+                segments[row, real] = encoding.type_ids
+        arrays = {"input_ids": ids, "attention_mask": mask, "token_type_ids": segments}
+        return {name: arrays[name] for name in self.input_names}
+
+
+def _as_text(value: Any) -> Text:
+    parts = [value] if isinstance(value, str) else value
+    if isinstance(value, Mapping):
+        parts = [value.get("text")] + ([] if value.get("text_pair") is None else [value["text_pair"]])
+    if not (isinstance(parts, Sequence) and len(parts) in (1, 2) and all(isinstance(part, str) for part in parts)):
+        raise DistillError(
+            f"Cannot classify {repr(value)[:80]}. Give a text, a pair of texts, or a dict of 'text' and 'text_pair'."
+        )
+    return parts[0] if len(parts) == 1 else (parts[0], parts[1])
+
+
+def _download(repo_id: str, graph: str, revision: str | None, token: str | None) -> str:
+    from huggingface_hub import snapshot_download  # slow to import, and a local folder does not need it
+
+    files = [MANIFEST, "tokenizer.json", TOKENIZER_FILE, graph, graph + WEIGHTS_SUFFIX]
+    try:
+        return snapshot_download(repo_id, revision=revision, token=token, allow_patterns=files)
+    except (OSError, ValueError) as error:
+        raise DistillError(
+            f"{repo_id!r} is neither a folder nor a Hub repository that you can reach (`hf auth login` for a private "
+            f"one). The Hub client said: {first_line(error)}"
+        ) from error

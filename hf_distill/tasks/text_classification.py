@@ -1,0 +1,89 @@
+"""One class for each text, or for each pair of texts."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
+
+from hf_distill.errors import DistillError, listed
+from hf_distill.losses.logits import NO_LABEL, cross_entropy, forward_kl, mix_softened
+from hf_distill.serving.decoders import DECODERS
+from hf_distill.tasks.base import Batch, Outputs, Task, Unit
+
+PROBLEM_TYPE = "single_label_classification"
+
+
+class TextClassification(Task):
+    name = "text-classification"
+    description = "a sequence classifier that picks one of two or more classes"
+    model_class = AutoModelForSequenceClassification
+    label_names = ("labels",)
+    output_names = ("logits",)
+    soft_unit = "example"
+    main_metric = "accuracy"
+
+    def fits(self, model: Any) -> bool:
+        stock = isinstance(model, PreTrainedModel) and type(model).__module__.startswith("transformers.")
+        if stock and not type(model).__name__.endswith("ForSequenceClassification"):
+            return False
+        config = getattr(model, "config", None)
+        return getattr(config, "num_labels", 2) > 1 and getattr(config, "problem_type", None) in (None, PROBLEM_TYPE)
+
+    def mark(self, model: Any) -> None:
+        if hasattr(model, "config"):
+            model.config.problem_type = PROBLEM_TYPE
+
+    def check_labels(self, labels: Tensor, model: Any) -> None:
+        if labels.ndim != 1 or labels.is_floating_point():
+            raise DistillError(
+                f"The labels have shape {tuple(labels.shape)} and type {labels.dtype}, but text classification takes "
+                "one integer for each example. Use class numbers, and a collator that pads, not one that packs."
+            )
+        classes = getattr(getattr(model, "config", None), "num_labels", None)
+        if classes and len(strays := labels[(labels != NO_LABEL) & ((labels < 0) | (labels >= classes))]):
+            raise DistillError(
+                f"The data has the labels {listed(strays.unique().tolist())}, but the student has {classes} classes. "
+                f"Number them from 0 to {classes - 1}, with {NO_LABEL} for a row that has no label."
+            )
+
+    def unit_masks(self, batch: Batch) -> dict[Unit, Tensor]:
+        tokens = batch["attention_mask"] if "attention_mask" in batch else torch.ones_like(batch["input_ids"])
+        examples = tokens.new_ones(len(tokens), dtype=torch.bool)
+        labelled = batch["labels"] != NO_LABEL if "labels" in batch else ~examples
+        if len(labelled) != len(examples):
+            raise DistillError(
+                f"A batch has {len(labelled)} labels for {len(examples)} rows of tokens. "
+                "Use a collator that pads each example to a row of its own, not one that packs."
+            )
+        return {"example": examples, "token": tokens.bool(), "label": labelled}
+
+    def soft_loss(self, student: Outputs, teacher: Outputs, temperature: float) -> Tensor:
+        return forward_kl(student["logits"], teacher["logits"], temperature)
+
+    def hard_loss(self, student: Outputs, batch: Batch, smoothing: float) -> Tensor:
+        return cross_entropy(student["logits"], batch["labels"], smoothing)
+
+    def mix(self, outputs: Sequence[Tensor], weights: Sequence[float], temperature: float) -> Tensor:
+        return mix_softened(outputs, weights, temperature)
+
+    def metrics(self, logits: NDArray[Any], labels: NDArray[Any], extra: Any = None) -> dict[str, float]:
+        labelled = labels != NO_LABEL
+        if not labelled.any():
+            return {}
+        predicted, gold = DECODERS[self.name].decide(logits[labelled]), labels[labelled]
+        correct, in_gold, in_predicted = (
+            np.bincount(classes, minlength=logits.shape[-1]) for classes in (gold[predicted == gold], gold, predicted)
+        )
+        present = in_gold + in_predicted > 0
+        scores = {
+            "accuracy": correct.sum() / len(gold),
+            "macro_f1": np.mean(2 * correct[present] / (in_gold + in_predicted)[present]),
+        }
+        if extra is not None:
+            scores |= extra.compute(predictions=predicted.tolist(), references=gold.tolist())
+        return {name: float(score) for name, score in scores.items() if isinstance(score, Real)}

@@ -1,0 +1,1 @@
+"""Frozen teachers: a live model, the cache in front of it, and ensembles."""

@@ -1,0 +1,42 @@
+"""A frozen model that is run for every batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_distill.errors import DistillError, listed
+from hf_distill.models import as_outputs, autocast, untrained_weights
+from hf_distill.tasks.base import Batch
+from hf_distill.teachers.base import HIDDEN, Teacher, hidden_name, is_hidden
+
+
+class LiveTeacher(Teacher):
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        if missing := untrained_weights(model):
+            raise DistillError(
+                f"The teacher's checkpoint lacks {listed(missing, most=4)}, so its predictions are random. "
+                "Use a fine-tuned teacher, or call `distill()`, which fine-tunes it first."
+            )
+        self.model = model.eval().requires_grad_(False)
+        if not getattr(model, "hf_device_map", None):
+            model.to(device)
+        self.device, self.dtype = device, dtype
+
+    def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
+        if self.model.training:
+            self.model.eval()
+        options = {"output_hidden_states": True} if any(map(is_hidden, names)) else {}
+        # Not `inference_mode`: its tensors cannot be the target of a loss that saves them for the backward pass.
+        with torch.no_grad(), autocast(self.device, self.dtype):
+            available = dict(as_outputs(self.model(**batch, **options)))
+        available |= {hidden_name(layer): state for layer, state in enumerate(available.pop(HIDDEN, None) or ())}
+        if unknown := names - available.keys():
+            raise DistillError(f"The teacher has no output {listed(unknown)}. Read one of {listed(available, 30)}.")
+        outputs = {name: available[name].float() for name in names}
+        if broken := [name for name in names if not is_hidden(name) and not outputs[name].isfinite().all()]:
+            raise DistillError(
+                f"The teacher's {listed(broken)} are not finite (NaN or infinite) when run in {self.dtype}. "
+                "Check its weights; if it overflows in half precision, train with bf16 or in fp32."
+            )
+        return outputs

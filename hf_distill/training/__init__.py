@@ -1,0 +1,1 @@
+"""The parts that join distillation to `transformers.Trainer`."""

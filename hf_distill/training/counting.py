@@ -1,0 +1,103 @@
+"""The Trainer's loop with exact averages: each term over its own count, across accumulation steps and processes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from hf_distill.data.sampler import SimilarLengthSampler
+from hf_distill.tasks.base import Batch, Task, Unit
+from hf_distill.training.terms import UNITS
+
+REAL_ROWS = "real_rows"
+"""A key added to an epoch's last batch, where Accelerate repeats rows so that every process gets as many."""
+
+
+class CountingTrainer(Trainer):
+    task: Task
+    args: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._term_sums: dict[str, Tensor] = {}
+        self._steps_summed = 0
+        self._eval_totals: dict[str, Any] = defaultdict(float)
+        super().__init__(*args, **kwargs)
+        # With this off, both versions of the Trainer divide each loss by the number of accumulated batches.
+        self.model_accepts_loss_kwargs = False
+
+    def unit_masks(self, batch: Batch) -> dict[Unit, Tensor]:
+        masks = self.task.unit_masks(batch)
+        if REAL_ROWS not in batch:
+            return masks
+        return {unit: mask & batch[REAL_ROWS].view(-1, *[1] * (mask.ndim - 1)) for unit, mask in masks.items()}
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """One optimizer step's batches, and for each unit the divisor that makes a batch's sum its share of the mean.
+
+        The Trainer averages over batches and DDP over processes, so the divisor is the mean count of a batch.
+        """
+        batches = [self.mark_real_rows(batch) for _, batch in zip(range(num_batches), epoch_iterator)]
+        if not batches:
+            return batches, None
+        for batch in batches:
+            for name in batch.keys() & self.task.label_names:
+                self.task.check_labels(batch[name], self.model)
+        masks = [self.unit_masks(batch) for batch in batches]
+        counts = torch.stack([sum(each[unit].sum() for each in masks) for unit in UNITS]).to(device)  # type: ignore[misc]
+        counts = self.accelerator.reduce(counts, "sum").clamp(min=1)
+        self._steps_summed += 1
+        return batches, dict(zip(UNITS, counts / (len(batches) * self.accelerator.num_processes)))
+
+    def mark_real_rows(self, batch: Batch) -> dict[str, Any]:
+        state = self.accelerator.gradient_state
+        padded = self.accelerator.num_processes > 1 and self.accelerator.even_batches
+        if not (padded and state.end_of_dataloader and state.remainder > 0):
+            return dict(batch)
+        examples = self.task.unit_masks(batch)["example"]
+        positions = torch.arange(len(examples), device=examples.device) + self.accelerator.process_index * len(examples)
+        return {**batch, REAL_ROWS: positions < state.remainder}
+
+    def record_terms(self, means: Mapping[str, Tensor]) -> None:
+        for name, mean in means.items():
+            share = mean.detach() / self.current_gradient_accumulation_steps
+            self._term_sums[name] = self._term_sums.get(name, 0) + share
+
+    def reset_terms(self) -> None:
+        self._term_sums, self._steps_summed = {}, 0
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._term_sums:
+            names = list(self._term_sums)
+            sums = self.accelerator.reduce(torch.stack(list(self._term_sums.values())), "mean")
+            logs |= {f"{name}_loss": total / self._steps_summed for name, total in zip(names, sums.tolist())}
+            self.reset_terms()
+        super().log(logs, start_time)
+
+    def record_eval_loss(self, total: Tensor, count: Tensor) -> None:
+        self._eval_totals["loss"] += total
+        self._eval_totals["count"] += count
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """As in the stock Trainer, whose mean of batch means is off when batches hold unequal numbers of labels."""
+        self._eval_totals.clear()
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)  # type: ignore[misc]
+        if self._eval_totals and output.metrics is not None:
+            total, count = self.accelerator.reduce(torch.stack(list(self._eval_totals.values())), "sum").tolist()
+            output.metrics[f"{metric_key_prefix}_loss"] = total / max(count, 1)
+        return output
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        sampler = super()._get_train_sampler(train_dataset)
+        if not isinstance(sampler, LengthGroupedSampler):
+            return sampler
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        rows_per_step = sampler.batch_size * self.args.world_size
+        return SimilarLengthSampler(sampler.lengths, rows_per_step, seed, lambda: int(self.state.epoch or 0))
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> None:
+        """In order, always: under length grouping the stock `predict` returns its rows shuffled."""
+        return None

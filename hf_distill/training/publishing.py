@@ -1,0 +1,103 @@
+"""What leaves the trainer: checkpoints, the saved student and pushes to the Hub."""
+
+import os
+from concurrent.futures import Future
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import safetensors.torch
+from transformers import Trainer
+
+from hf_distill.compat import SAVE_OPTIONS
+from hf_distill.deploy.export import drop_stale_export, export_onnx
+from hf_distill.features.projectors import without_projectors
+from hf_distill.hub.card import write_card
+from hf_distill.hub.lineage import check_same_run
+from hf_distill.hub.push import create_repository, push_student
+from hf_distill.serving.manifest import read_manifest, write_manifest
+
+
+class PublishingTrainer(Trainer):
+    args: Any
+    _saving_checkpoint = False
+
+    def lineage(self) -> dict[str, Any]:
+        """The content of `distillation.json`."""
+        raise NotImplementedError
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        """Save a plain transformers model, its tokenizer, `distillation.json` and a model card."""
+        self._saving_checkpoint = _internal_call
+        super().save_model(os.fspath(output_dir or self.args.output_dir), _internal_call)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """Unlike the stock method, this writes no `training_args.bin`, which would hold `hub_token` in clear."""
+        if not self.args.should_save:
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        weights = model.state_dict() if state_dict is None else state_dict
+        if not self._saving_checkpoint:
+            weights = without_projectors(weights)
+        if hasattr(model, "save_pretrained"):
+            model.save_pretrained(folder, state_dict=weights, **SAVE_OPTIONS)
+        else:
+            safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        write_manifest(folder, self.lineage() | drop_stale_export(folder))
+        if not self._saving_checkpoint:
+            write_card(folder)
+
+    def check_checkpoint(self, checkpoint: str) -> None:
+        check_same_run(read_manifest(Path(checkpoint)), self.lineage(), checkpoint)
+
+    def create_model_card(self, *_args: Any, **_kwargs: Any) -> None:
+        """Write our card, not the stock one, beside a student that was saved in `output_dir`."""
+        folder = Path(self.args.output_dir)
+        if self.is_world_process_zero():
+            write_manifest(folder, read_manifest(folder) | self.lineage())
+            write_card(folder)
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        if self.is_world_process_zero():
+            name = self.args.hub_model_id or Path(self.args.output_dir).resolve().name
+            private = self.args.hub_private_repo if private is None else private
+            self.hub_model_id = create_repository(name, token or self.args.hub_token, private)
+            self.push_in_progress = None
+
+    def push_to_hub(  # type: ignore[override]
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        *,
+        onnx: bool = True,
+    ) -> Any:
+        """Upload the student's own files, with `onnx/` unless `onnx=False`. A new repository is private by default."""
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, private)
+        # Staged apart from `output_dir`, which holds the cache and the checkpoints.
+        staging = TemporaryDirectory(prefix="hf_distill_push_")
+        self._saving_checkpoint = False
+        super().save_model(staging.name, _internal_call=True)
+        result = None
+        if self.is_world_process_zero():
+            if onnx:
+                export_onnx(staging.name, max_length=self.args.max_length)
+            token, revision = token or self.args.hub_token, revision or self.args.hub_revision
+            result = push_student(Path(staging.name), str(self.hub_model_id), token, revision, commit_message, blocking)
+        if isinstance(result, Future):
+            result.add_done_callback(lambda _: staging.cleanup())
+        else:
+            staging.cleanup()
+        return result
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.hub_strategy != "end":
+            self.push_to_hub(f"Training in progress, step {self.state.global_step}", onnx=False)

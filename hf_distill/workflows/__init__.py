@@ -1,0 +1,1 @@
+"""Whole jobs. These modules order the steps and compute nothing."""

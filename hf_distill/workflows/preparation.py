@@ -1,0 +1,159 @@
+"""Reading a run's data and models, and refusing what cannot work before anything is trained."""
+
+import copy
+import textwrap
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+from transformers import set_seed
+
+from hf_distill.arguments import DistillationArguments
+from hf_distill.classes import class_names, class_order, label_maps
+from hf_distill.console import say
+from hf_distill.data.labels import Classes, check_positions, resolve_classes
+from hf_distill.data.sources import read_corpus
+from hf_distill.data.splits import Splits, complete_splits
+from hf_distill.errors import DistillError, first_line
+from hf_distill.features.layer_map import layer_pairs
+from hf_distill.inference import TorchPredictor
+from hf_distill.models import load_model, load_tokenizer, untrained_weights
+from hf_distill.students.cut import check_depth
+from hf_distill.tasks import DEFAULT_TASK, task_of
+from hf_distill.workflows.settings import RunSettings
+
+ROWS_CHECKED = 300
+
+
+@dataclass
+class Loaded:
+    model: Any
+    tokenizer: Any
+    trained: bool
+    """Whether its head came with it."""
+
+    @property
+    def classes(self) -> list[str] | None:
+        return class_names(self.model) if self.trained else None
+
+
+@dataclass
+class Job:
+    teacher: Loaded
+    student: Loaded | None
+    """None for a student that is cut from the teacher, once that is trained."""
+    classes: Classes
+    splits: Splits
+
+
+def prepare(
+    run: RunSettings, training: Mapping[str, Any], args: DistillationArguments, tokenizers: Mapping[str, Any]
+) -> Job:
+    set_seed(args.seed)  # loading initialises a head that the checkpoint lacks
+    columns = training.get("text_column"), training.get("text_pair_column"), run.label_column
+    corpus = read_corpus(run.data, *columns, run.dataset_config, run.encoding)
+    labels = Counter(row.label for rows in corpus.splits.values() for row in rows if row.label is not None)
+    skipped = f"; skipped {corpus.skipped:,} without text" if corpus.skipped else ""
+    say(f"Read {sum(map(len, corpus.splits.values())):,} rows: {corpus.columns}{skipped}.")
+
+    teacher = _load(run.teacher, tokenizers["teacher"], None, "teacher")
+    student = None if run.student is None else _load(run.student, tokenizers["student"], teacher.tokenizer, "student")
+    if not teacher.trained and not any(row.label is not None for row in corpus.splits["train"]):
+        raise DistillError(
+            "The teacher has no trained head, and the training rows have no labels to fine-tune it on. "
+            "Name the labels with --label_column, or use a fine-tuned teacher."
+        )
+    _check_layers(run, args, teacher, student)
+
+    classes = resolve_classes(
+        labels, run.class_names or corpus.class_names, teacher.classes, student and student.classes
+    )
+    for merge in classes.merges():
+        say(f"Read the labels {merge}.")
+    splits = complete_splits(corpus.splits, classes)
+    counts = Counter(classes.number(row.label) for row in splits.train)
+    say(f"Rows: {len(splits.train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
+    sizes = ", ".join(f"{name} {counts[number]:,}" for number, name in enumerate(classes.names))
+    say(f"Training rows by class: {textwrap.shorten(sizes, 400)}.")
+    for note in splits.notes:
+        say(note)
+    if classes.by_position:
+        _check_positions(teacher, classes, splits, args)
+
+    if not teacher.trained:
+        teacher.model = _with_new_head(teacher.model, classes, args.seed)
+    if student is not None and student.classes != classes.names:
+        student.model = _with_new_head(student.model, classes, args.seed)
+    return Job(teacher, student, classes, splits)
+
+
+def load_metric(metric: Any) -> Any:
+    if not isinstance(metric, str):
+        return metric
+    try:
+        import evaluate
+
+        return evaluate.load(metric)
+    except (ImportError, OSError) as error:
+        raise DistillError(
+            f"Cannot load the metric {metric!r}: {first_line(error)}. It needs `pip install evaluate`, and the Hub or "
+            "a local script. Accuracy and macro-F1 are always reported, and need neither."
+        ) from error
+
+
+def _load(source: Any, tokenizer: Any, fallback: Any, role: str) -> Loaded:
+    model = load_model(source, DEFAULT_TASK.model_class)
+    task_of(model, role)
+    if not hasattr(model, "save_pretrained"):
+        raise DistillError(f"The {role} is a {type(model).__name__}. `distill()` takes transformers models.")
+    if tokenizer is None:
+        tokenizer = load_tokenizer(model)
+    if tokenizer is None and fallback is not None and model.config.vocab_size >= len(fallback):
+        say("The student has no tokenizer of its own, and uses the teacher's.")
+        tokenizer = fallback
+    if tokenizer is None or not tokenizer.is_fast or tokenizer.pad_token_id is None:
+        raise DistillError(
+            f"The {role} comes with no fast tokenizer that has a padding token. Save one in its folder, "
+            f"or pass {role}_tokenizer to `distill()`."
+        )
+    trained = not untrained_weights(model)
+    return Loaded(copy.deepcopy(model) if isinstance(source, nn.Module) else model, tokenizer, trained)
+
+
+def _with_new_head(model: Any, classes: Classes, seed: int) -> Any:
+    """The same model with these classes. Its last layer starts afresh if their number differs."""
+    set_seed(seed)
+    config = copy.deepcopy(model.config)
+    config.update(label_maps(classes.names))
+    fresh = type(model)(config)
+    shapes = {name: value.shape for name, value in fresh.state_dict().items()}
+    fresh.load_state_dict({k: v for k, v in model.state_dict().items() if v.shape == shapes[k]}, strict=False)
+    return fresh
+
+
+def _check_layers(run: RunSettings, args: DistillationArguments, teacher: Loaded, student: Loaded | None) -> None:
+    config = (student or teacher).model.config
+    if run.student_layers is not None:
+        check_depth(run.student_layers, config)
+    depth = run.student_layers or config.num_hidden_layers
+    layer_pairs(args.layer_map or "uniform", depth, teacher.model.config.num_hidden_layers)
+
+
+def _check_positions(teacher: Loaded, classes: Classes, splits: Splits, args: DistillationArguments) -> None:
+    names = teacher.classes or []
+    order = class_order(classes.names, names) or list(range(len(names)))
+    spelling = {number: label for label, number in classes.numbers.items()}
+    pairs = [f"{spelling.get(number, name)} = {names[order[number]]}" for number, name in enumerate(classes.names)]
+    say(f"Labels are matched to the teacher's classes by position: {', '.join(pairs)}.")
+    rows = [row for row in splits.train if row.label is not None]
+    if not rows:
+        return
+    rows = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))[:ROWS_CHECKED]]
+    predictor = TorchPredictor(teacher.model.to(args.device), teacher.tokenizer, args.max_length)
+    predicted = predictor.logits([row.text for row in rows])[:, order].argmax(-1)
+    gold = np.array([classes.number(row.label) for row in rows])
+    check_positions(predicted, gold, [spelling.get(number, name) for number, name in enumerate(classes.names)])
+    say(f"Matched so, the teacher gets {np.mean(predicted == gold):.0%} of {len(rows)} training rows right.")

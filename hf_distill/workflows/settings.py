@@ -1,0 +1,165 @@
+"""The settings of a run, and the training arguments that follow from them."""
+
+import difflib
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hf_distill.arguments import DistillationArguments, option
+from hf_distill.compat import warmup
+from hf_distill.errors import DistillError, first_line
+from hf_distill.hardware import fast_arguments
+from hf_distill.tasks import DEFAULT_TASK
+
+
+@dataclass
+class RunSettings:
+    """What `distill()` takes besides the fields of `DistillationArguments`."""
+
+    teacher: str | None = option(None, "Hub id or folder. It is fine-tuned first if it has no trained head.")
+    student: str | None = option(None, "Hub id or folder of the model to train. Default: cut from the teacher.")
+    student_layers: int | None = option(None, "Keep this many layers of the teacher, or of the student if named.")
+    data: str | None = option(None, "A file, a folder of train, validation and test files, or a Hub data set.")
+    dataset_config: str | None = option(None, "The subset of a Hub data set that has several.")
+    encoding: str = option("utf-8-sig", "The encoding of text files.")
+    label_column: str | None = option(None, "Column of the labels, where that is ambiguous; 'none' for no labels.")
+    class_names: list[str] | None = option(None, "Names for a teacher's unnamed classes, in its order.")
+    teacher_learning_rate: float = option(5e-5, "For fine-tuning the teacher.")
+    teacher_epochs: float | None = option(None, "For fine-tuning the teacher. Default: 3, or fewer on much data.")
+    metric: str | None = option(None, "One more metric for the table: what `evaluate.load` takes, or returns.")
+    threads: int | None = option(None, "CPU threads for each process. Default: its share of the cores.")
+    onnx: bool = option(True, "Include onnx/ when pushing to the Hub.")
+    notes: list[str] | None = option(None, "Sentences to show under the table and in the model card.")
+    overwrite: bool = option(False, "Replace the results that output_dir already holds.")
+
+
+SHARED_DEFAULTS: dict[str, Any] = {
+    "per_device_train_batch_size": 32,
+    "per_device_eval_batch_size": 64,
+    "weight_decay": 0.01,
+    "logging_steps": 25,
+    "save_total_limit": 1,
+    "report_to": "none",
+    "ddp_find_unused_parameters": False,
+    **warmup(0.1),
+}
+STUDENT_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-4, "hidden_weight": 3.0}
+
+RECORDED = (*STUDENT_DEFAULTS, "temperature", "alpha", "num_train_epochs", "per_device_train_batch_size", "seed")
+"""Written to config.yaml even when left at their defaults, which a later release may change."""
+
+# The arguments that describe the machine, and so hold for fine-tuning the teacher too.
+MACHINE_PREFIXES = (
+    *("per_device_", "gradient_", "activation_", "dataloader_", "ddp_", "fsdp", "deepspeed"),
+    *("bf16", "fp16", "tf32", "use_cpu", "seed", "data_seed", "full_determinism", "max_length"),
+)
+NOT_REPLAYED = ("overwrite", "resume_from_checkpoint", "hub_token", "push_to_hub_token")
+
+
+def split_settings(given: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any]]:
+    """The run's own settings, and the rest, which are training arguments."""
+    own, training = ({each.name for each in fields(kind) if each.init} for kind in (RunSettings, DistillationArguments))
+    for name in given.keys() - own - training:
+        guess = difflib.get_close_matches(name, own | training, n=1)
+        advice = f"Did you mean {guess[0]!r}?" if guess else "`hf-distill run --help` lists them all."
+        raise DistillError(f"There is no setting {name!r}. {advice}")
+    for name in ("teacher", "data", "output_dir"):
+        if given.get(name) is None:
+            raise DistillError(f"No {name} was given. Set it with --{name}.")
+    if given.get("student") is None and given.get("student_layers") is None:
+        raise DistillError("No student was given. Name one with --student, or cut one with --student_layers 3.")
+    return RunSettings(**{k: v for k, v in given.items() if k in own}), {k: v for k, v in given.items() if k not in own}
+
+
+def student_arguments(training: Mapping[str, Any], folder: Path, cache: Path) -> Any:
+    # The workflow pushes once, when the student is exported and measured, and has already read the columns.
+    fixed = {"push_to_hub": False, "text_column": None, "text_pair_column": None}
+    return _arguments({**STUDENT_DEFAULTS, "teacher_cache_dir": str(cache), **training, **fixed}, folder)
+
+
+def teacher_arguments(run: RunSettings, training: Mapping[str, Any], folder: Path) -> Any:
+    machine = {name: value for name, value in training.items() if name.startswith(MACHINE_PREFIXES)}
+    return _arguments({**machine, "learning_rate": run.teacher_learning_rate}, folder)
+
+
+def teacher_epochs(args: DistillationArguments, rows: int) -> int:
+    return _epochs(args, rows, steps=2000, least=1, most=3)
+
+
+def student_epochs(args: DistillationArguments, rows: int) -> int:
+    return _epochs(args, rows, steps=4000, least=2, most=6)
+
+
+def _epochs(args: DistillationArguments, rows: int, steps: int, least: int, most: int) -> int:
+    """Enough epochs for so many steps, within bounds."""
+    rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return min(max(math.ceil(steps * rows_per_step / rows), least), most)
+
+
+def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments:
+    machine = fast_arguments(values.get("use_cpu", False))
+    if values.get("fp16") or values.get("bf16"):
+        machine |= {"bf16": False, "fp16": False}
+    saving = values.get("save_strategy", values.get("eval_strategy", "epoch"))
+    evaluating = values.get("eval_strategy", saving if saving in ("epoch", "steps") else "epoch")
+    schedule = {"eval_strategy": evaluating, "save_strategy": saving}
+    if evaluating != "no" and saving != "no":
+        schedule |= {"load_best_model_at_end": True, "metric_for_best_model": DEFAULT_TASK.main_metric}
+    try:
+        return DistillationArguments(**{**SHARED_DEFAULTS, **machine, **schedule, **values, "output_dir": str(folder)})
+    except DistillError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise DistillError(f"transformers refuses these settings: {first_line(error)}") from error
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A YAML or JSON file of settings."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        config = json.loads(text) if Path(path).suffix == ".json" else yaml.safe_load(text)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise DistillError(f"Cannot read the config {os.fspath(path)!r}: {' '.join(str(error).split())}") from error
+    if not isinstance(config, dict):
+        raise DistillError(f"The config {os.fspath(path)!r} is not a mapping. Write one `name: value` on each line.")
+    numeric = {
+        each.name for kind in (RunSettings, DistillationArguments) for each in fields(kind) if "float" in str(each.type)
+    }
+    # YAML reads 1e-4 as text, for want of a decimal point.
+    return {name: _as_float(value) if name in numeric else value for name, value in config.items()}
+
+
+def write_config(path: Path, settings: Mapping[str, Any]) -> None:
+    """The settings that replay a run. A model or data set that was given as an object is written as null."""
+    plain = {name: _plain(value) for name, value in settings.items() if name not in NOT_REPLAYED}
+    for name in ("teacher", "student", "data"):
+        if plain.get(name) and os.path.exists(plain[name]):
+            plain[name] = os.path.abspath(plain[name])
+    path.write_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def _as_float(value: Any) -> Any:
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise DistillError(f"The config has {value!r} where a number belongs. Write it as 0.5 or 1e-4.") from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if type(value) is dict:
+        plain = {name: _plain(each) for name, each in value.items()}
+        return plain if any(each is not None for each in plain.values()) else None
+    return value if isinstance(value, str | int | float) else None

@@ -1,0 +1,60 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+from transformers import HfArgumentParser, TrainingArguments
+
+from hf_distill import DistillationArguments, DistillError
+from hf_distill.cli import read_flags
+
+
+def test_defaults_are_the_documented_ones_and_inherited_ones_are_left_alone():
+    ours, stock = DistillationArguments("out").to_dict(), TrainingArguments("out").to_dict()
+    names = ("temperature", "alpha", "hidden_weight", "layer_map", "teacher_cache")
+    assert [ours[name] for name in names] == [4.0, 0.7, 0.0, "uniform", "auto"]
+    assert [name for name in stock if ours[name] != stock[name] and name != "logging_dir"] == []
+
+
+def test_settings_survive_to_dict_replace_and_the_parser():
+    flags = ["--output_dir", "out", "--alpha", "0.9", "--layer_map", "1:2,2:4", "--teacher_weights", "1", "3"]
+    (args,) = HfArgumentParser(DistillationArguments).parse_args_into_dataclasses(flags)
+    values = json.loads(dataclasses.replace(args, seed=1).to_json_string())
+    assert (values["alpha"], values["layer_map"], values["teacher_weights"]) == (0.9, [[1, 2], [2, 4]], [1.0, 3.0])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"temperature": 0},
+        {"temperature": float("nan")},
+        {"alpha": 1.5},
+        {"alpha": "high"},
+        {"hidden_weight": -1},
+        {"layer_map": "first"},
+        {"layer_map": "1:2,3"},
+        {"layer_map": [1, 2]},
+        {"layer_map": []},
+        {"teacher_cache": "yes"},
+        {"teacher_weights": [1, -1]},
+        {"max_length": 1},
+        {"hub_strategy": "checkpoint"},
+    ],
+)
+def test_a_bad_value_is_refused_by_name(setting):
+    with pytest.raises(DistillError, match=next(iter(setting))):
+        DistillationArguments("out", **setting)
+
+
+def test_flags_override_a_config_and_nothing_else_is_set():
+    Path("run.yaml").write_text("alpha: 0.5\nlearning_rate: 1e-4\nteacher_cache: off\nseed: 3\n")
+    settings = read_flags(["--config", "run.yaml", "--alpha", "0.2", "--bf16", "false", "--no_onnx"])
+    expected = {"alpha": 0.2, "learning_rate": 1e-4, "teacher_cache": False, "seed": 3, "bf16": False, "onnx": False}
+    assert settings == expected
+    assert DistillationArguments("out", teacher_cache=False).teacher_cache == "off"
+
+
+def test_help_shows_our_settings(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        read_flags(["--help"])
+    assert {"--temperature", "--student_layers", "--output_dir"} <= set(capsys.readouterr().out.split())

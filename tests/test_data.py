@@ -1,0 +1,209 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import accuracy_score, f1_score
+
+from hf_distill import DistillError
+from hf_distill.data.labels import check_positions, resolve_classes
+from hf_distill.data.sources import Example, read_corpus
+from hf_distill.data.splits import complete_splits
+from hf_distill.tasks import DEFAULT_TASK
+from tests import tiny
+
+ROWS = [('He said "no", twice', "neg"), ("NA", "pos"), ("007", None), ("两行\n文字; 好", "pos"), ("fine", "neg")]
+CLASS_LABEL = datasets.ClassLabel(names=["pos", "neg"])
+
+
+def read(data, split="train", **options):
+    return [(example.text, example.label) for example in read_corpus(data, **options).splits[split]]
+
+
+def written(name, text, encoding="utf-8"):
+    Path(name).write_bytes(text.encode(encoding))
+    return name
+
+
+def as_dataset():
+    labels = [-1 if label is None else CLASS_LABEL.str2int(label) for _, label in ROWS]
+    columns = {"idx": range(5), "sentence": [text for text, _ in ROWS], "label": labels}
+    return datasets.Dataset.from_dict(columns).cast_column("label", CLASS_LABEL)
+
+
+def saved(write, name):
+    write(name)
+    return name
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tiny.write_csv("a.csv", ROWS),
+        lambda: tiny.write_csv("a.CSV", ROWS, header=("\ufeff Text", "LABEL "), delimiter=";"),
+        lambda: tiny.write_csv("a.csv", [(), ("text", "label"), *ROWS, ("", "")], header=("Export of May", "")),
+        lambda: tiny.write_csv("a.csv", [(i, *row) for i, row in enumerate(ROWS)], header=("", "review", "mood")),
+        lambda: tiny.write_csv("a.tsv", ROWS, delimiter="\t"),
+        lambda: written("a.jsonl", "\n".join(json.dumps({"text": t} | ({"label": c} if c else {})) for t, c in ROWS)),
+        lambda: saved(as_dataset().to_parquet, "a.parquet"),
+        lambda: saved(as_dataset().save_to_disk, "saved"),
+        as_dataset,
+        lambda: pd.DataFrame(ROWS, columns=["text", "label"]),
+    ],
+)
+def test_every_form_gives_the_same_rows(make):
+    assert read(make()) == ROWS
+
+
+def test_a_hub_data_set_keeps_its_splits_and_class_names(hub):
+    for split in ("train", "test"):
+        as_dataset().to_parquet(f"repo/data/{split}-00000-of-00001.parquet")
+    hub.host("tester/reviews", Path("repo"))
+    for data in ("tester/reviews", "repo/data"):
+        corpus = read_corpus(data)
+        assert (set(corpus.splits), corpus.class_names) == ({"train", "test"}, ["pos", "neg"])
+        assert read(data, "test") == ROWS
+
+
+def test_quotes_in_an_unquoted_tsv_are_text():
+    for texts in (['"Great" film', "ok"], ['"open', 'closed"']):
+        content = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
+        assert read(written("a.tsv", content)) == [(text, "1") for text in texts]
+
+
+def test_pairs_numbers_and_rows_without_text():
+    corpus = read_corpus(written("a.csv", "hypothesis,premise,label\nb,a,1.0\n,,2\nd,c, 1\n"))
+    assert corpus.splits["train"] == [Example(("a", "b"), "1"), Example(("c", "d"), "1")]
+    assert corpus.skipped == 1
+
+
+def test_columns_and_encodings_can_be_named():
+    name = written("a.csv", "标题,正文,栏目\n甲,乙,体育\n", "gb18030")
+    assert read(name, text_column="正文", label_column="栏目", encoding="gb18030") == [("乙", "体育")]
+    assert read(name, text_column="标题", label_column="none", encoding="gb18030") == [("甲", None)]
+    with pytest.raises(DistillError, match="does not decode as utf-8"):
+        read(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "no header"),
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "title,body,label\none,two,a\nthree,four,a\n", "which column of a.csv holds the texts"),
+        ("a.csv", "text,stars,shop\none,1,x\ntwo,1,x\n", "could be 'stars', 'shop'"),
+        ("a.csv", "good film,pos\nfine film,pos\nnice,pos\n", "seems to have no header"),
+        ("a.csv", "text,label\none,a\ntwo,a\nwell, three,b\n", "line 4: 3 cells"),
+        ("a.csv", "text\nplain\nwell, one\nwell, two\n", "line 3: 2 cells"),
+        ("a.csv", 'text,label\n"open,a\ntwo,b\n', "line 2: unexpected end"),
+        ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"text"\n', "line 2 is not JSON"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "multi-label"),
+        ("a.parquet", "PAR1", "not a whole Parquet file"),
+        ("a.doc", "", "Save it as one of"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(name, content, message):
+    with pytest.raises(DistillError, match=message):
+        read(written(name, content))
+
+
+def test_a_missing_file_column_or_split_is_named():
+    with pytest.raises(DistillError, match=r"no file 'absent\.csv'"):
+        read("absent.csv")
+    with pytest.raises(DistillError, match="no column 'body'. Set --text_column to one of 'text', 'label'"):
+        read(tiny.write_csv("a.csv", ROWS), text_column="body")
+    with pytest.raises(DistillError, match="no train file"):
+        read(".")
+
+
+@pytest.mark.parametrize(
+    ("labels", "declared", "teacher", "student", "names", "numbers", "by_position"),
+    [
+        ("b a", None, None, None, "a b", [1, 0], False),
+        ("10 2 -1", None, None, None, "-1 2 10", [2, 1, 0], False),
+        ("Yes yes no", None, None, None, "Yes no", [0, 0, 1], False),
+        ("a b", "b a c", None, None, "b a c", [1, 0], False),
+        ("pos neg", "pos neg", "NEG POS", None, "NEG POS", [1, 0], False),
+        ("us US", None, "US us", None, "US us", [1, 0], False),
+        ("0 1", None, "neg pos", None, "neg pos", [0, 1], True),
+        ("0 1", None, "neg pos", "pos neg", "pos neg", [0, 1], True),
+        ("1 2", None, "1 2 3", None, "1 2 3", [0, 1], False),
+        ("b a", None, "LABEL_0 LABEL_1", None, "a b", [1, 0], True),
+        ("b a", "b a", "LABEL_0 LABEL_1", None, "b a", [0, 1], True),
+        ("1", None, "LABEL_0 LABEL_1", None, "LABEL_0 LABEL_1", [1], True),
+    ],
+)
+def test_classes(labels, declared, teacher, student, names, numbers, by_position):
+    classes = resolve_classes(
+        Counter(labels.split()), *(each and each.split() for each in (declared, teacher, student))
+    )
+    assert classes.names == names.split()
+    assert [classes.number(label) for label in labels.split()] == numbers
+    assert classes.by_position == by_position
+
+
+@pytest.mark.parametrize(
+    ("labels", "teacher", "message"),
+    [
+        ("neg meh", "neg pos", "'meh', which the teacher lacks"),
+        ("1 2", "neg pos", "'2', which the teacher lacks"),
+        ("a b c", "LABEL_0 LABEL_1", "2 unnamed classes, but the data has 3"),
+        ("a", None, "two or more classes"),
+    ],
+)
+def test_labels_that_do_not_fit_are_refused(labels, teacher, message):
+    with pytest.raises(DistillError, match=message):
+        resolve_classes(Counter(labels.split()), None, teacher and teacher.split(), None)
+
+
+def test_a_wrong_order_is_told_from_a_weak_teacher():
+    random = np.random.default_rng(0)
+    gold = random.integers(3, size=300)
+    check_positions(random.integers(3, size=300), gold, ["a", "b", "c"])
+    with pytest.raises(DistillError, match="if its outputs mean 'c', 'a', 'b', it gets 100%"):
+        check_positions((gold + 1) % 3, gold, ["a", "b", "c"])
+
+
+def split(**given):
+    classes = resolve_classes(Counter([*tiny.CLASSES, "rare"]), None, None, None)
+    return complete_splits({name: [Example(*row) for row in rows] for name, rows in given.items()}, classes)
+
+
+def test_automatic_splits_keep_duplicates_together_and_rare_classes_in_training():
+    rows = tiny.reviews(1000)
+    extra = [(f" {text.upper()}", None) for text, _ in rows] + [(f"odd {n}", "rare") for n in range(4)]
+    small, large = split(train=rows[:500]), split(train=rows + extra)
+    train, validation, test = (
+        {row.text.strip().lower() for row in part} for part in (large.train, large.validation, large.test)
+    )
+    assert len(train) + len(validation) + len(test) == len(train | validation | test) == 1004
+    assert 70 < len(validation) < 130
+    assert 70 < len(test) < 130
+    assert set(small.test) <= set(large.test)
+    assert sum(row.label == "rare" for row in large.train) == 4
+    assert large.test_is_automatic
+
+
+def test_a_given_validation_split_becomes_the_test_set_when_the_test_labels_are_hidden():
+    unseen = tiny.reviews(10, seed=1)
+    splits = split(train=tiny.reviews(100), validation=unseen, test=[("hidden", None)])
+    assert [(row.text, row.label) for row in splits.test] == unseen
+    assert (len(splits.train) + len(splits.validation), splits.test_is_automatic) == (100, False)
+
+
+def test_too_few_rows_are_refused():
+    with pytest.raises(DistillError, match="leave none for the"):
+        split(train=tiny.reviews(4))
+
+
+def test_metrics_equal_those_of_scikit_learn():
+    random = np.random.default_rng(0)
+    logits, labels = random.normal(size=(200, 6)), random.integers(4, size=200)
+    logits[:, 5], labels[:20] = -9, -100
+    gold, predicted = labels[20:], logits[20:].argmax(-1)
+    expected = {"accuracy": accuracy_score(gold, predicted), "macro_f1": f1_score(gold, predicted, average="macro")}
+    assert DEFAULT_TASK.metrics(logits, labels) == pytest.approx(expected)

@@ -1,0 +1,189 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from hf_distill import DistillationTrainer, DistillError, Predictor, distill, hardware
+from hf_distill.cli import main
+from hf_distill.workflows import distill as workflow
+from tests import tiny
+
+ROWS = tiny.reviews(400, seed=11)
+QUICK = {"student_layers": 2, "output_dir": "run", "threads": 1, "learning_rate": 3e-3, "num_train_epochs": 3}
+
+METRIC = """
+import datasets, evaluate
+
+class Mistakes(evaluate.Metric):
+    def _info(self):
+        features = datasets.Features({"predictions": datasets.Value("int32"), "references": datasets.Value("int32")})
+        return evaluate.MetricInfo(description="", citation="", features=features)
+
+    def _compute(self, predictions, references):
+        return {"mistakes": sum(p != r for p, r in zip(predictions, references))}
+"""
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr(DistillationTrainer, "train", lambda *_: pytest.fail("The run should have stopped earlier."))
+
+
+def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
+    tiny.save(tiny.model(layers=3, spread=0.02, classes=2).base_model, "base")
+    tiny.write_csv("reviews.csv", ROWS)
+    Path("mistakes.py").write_text(METRIC)
+    flags = ["--teacher", "base", "--data", "reviews.csv", "--student_layers", "1", "--output_dir", "run"]
+    flags += ["--teacher_learning_rate", "1e-2", "--teacher_epochs", "12", "--learning_rate", "1e-2", "--threads", "1"]
+
+    result = tiny.python("-m", "hf_distill", "run", *flags, "--metric", "mistakes.py")
+
+    assert sorted(os.listdir("run")) == ["config.yaml", "report.json", "student", "teacher", "teacher_cache"]
+    bars = ("Fine-tuning the teacher:", "Distilling:", "Scoring the ")
+    assert [line for line in result.stderr.splitlines() if line and not line.startswith(bars)] == []
+    assert "left" in result.stderr
+    assert "upper bound" not in result.stdout
+    report = json.loads(Path("run/report.json").read_text())
+    for model in report["models"]:
+        (line,) = [line for line in result.stdout.splitlines() if line.startswith(model["name"])]
+        assert f"{100 * model['metrics']['accuracy']:.2f}" in line
+        assert model["metrics"]["accuracy"] > 0.9
+        assert model["metrics"]["mistakes"] == round((1 - model["metrics"]["accuracy"]) * report["test_rows"])
+    assert report["models"][2]["size_mb"] == Path("run/student/onnx/model_quantized.onnx").stat().st_size / 1e6
+    assert [answer["label"] for answer in Predictor.from_pretrained("run/student")(["a great film", "dull"])] == [
+        "good",
+        "bad",
+    ]
+
+    before = files("run")
+    with pytest.raises(SystemExit, match="already holds 'student'"):
+        main(["run", "--config", "run/config.yaml"])
+    assert files("run") == before
+
+    main(["run", "--config", "run/config.yaml", "--overwrite"])
+    assert "Reusing run/teacher" in capsys.readouterr().out
+    assert Path("run/student/model.safetensors").read_bytes() == before[Path("run/student/model.safetensors")]
+
+
+def test_loaded_models_and_a_data_frame_with_a_teacher_that_may_know_the_test_rows(trained_teacher, capsys):
+    teacher = AutoModelForSequenceClassification.from_pretrained(trained_teacher)
+    student = tiny.model("distilbert", layers=1, width=24, classes=tiny.CLASSES[::-1], spread=0.02)
+    before, threads = student.classifier.weight.clone(), torch.get_num_threads()
+    frame = pd.DataFrame([(text, label.upper() if row % 3 else None) for row, (text, label) in enumerate(ROWS)])
+
+    result = distill(teacher, student, frame, "run", threads=2, learning_rate=1e-2, num_train_epochs=12)
+
+    assert result.teacher_dir is None
+    assert min(result.metrics[model]["accuracy"] for model in ("teacher", "student", "int8")) > 0.9
+    assert Predictor.from_pretrained(result.student_dir).labels == tiny.CLASSES[::-1]
+    for text in (capsys.readouterr().out, (result.student_dir / "README.md").read_text()):
+        assert "upper bound" in text
+        assert "test.csv" in text
+    assert torch.equal(student.classifier.weight, before)
+    assert all(parameter.requires_grad for parameter in teacher.parameters())
+    assert torch.get_num_threads() == threads
+
+
+def test_pairs_without_labels_get_agreement_and_no_accuracy(trained_teacher):
+    pairs = [(text, "the film") for text, _ in ROWS]
+    for name, rows in (("train", pairs[:300]), ("test", pairs[300:])):
+        tiny.write_csv(f"data/{name}.tsv", rows, header=("sentence1", "sentence2"), delimiter="\t")
+    result = distill(trained_teacher, data="data", **QUICK)
+    assert result.metrics["int8"].keys() == {"agreement", "size_mb", "latency_ms"}
+    assert result.metrics["int8"]["agreement"] > 0.8
+
+
+def test_placeholder_classes_are_printed_and_checked(trained_teacher, capsys):
+    teacher = AutoModelForSequenceClassification.from_pretrained(trained_teacher)
+    teacher.config.id2label = {index: f"LABEL_{index}" for index in range(3)}
+    renamed = {"bad": "poor", "fine": "middling", "good": "strong"}
+    data = tiny.write_csv("reviews.csv", [(text, renamed[label]) for text, label in ROWS])
+    with pytest.raises(DistillError, match="if its outputs mean 'poor', 'middling', 'strong'.*--class_names"):
+        distill(teacher, data=data, **QUICK)
+    result = distill(teacher, data=data, class_names=list(renamed.values()), **QUICK)
+    assert "by position: poor = LABEL_0, middling = LABEL_1, strong = LABEL_2" in capsys.readouterr().out
+    assert Predictor.from_pretrained(result.student_dir)("a great film")[0]["label"] == "strong"
+
+
+def test_an_interrupted_run_is_kept_and_resumes(trained_teacher, monkeypatch):
+    data = tiny.write_csv("reviews.csv", ROWS)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            workflow.ProgressBar, "on_epoch_begin", lambda _, args, state, *a, **k: 1 / (2 - state.epoch) and None
+        )
+        with pytest.raises(ZeroDivisionError):
+            distill(trained_teacher, data=data, **QUICK)
+    with pytest.raises(DistillError, match="--resume_from_checkpoint true"):
+        distill(trained_teacher, data=data, **QUICK)
+    resumed = distill(trained_teacher, data=data, resume_from_checkpoint="true", **QUICK)
+    whole = distill(trained_teacher, data=data, **QUICK | {"output_dir": "whole"})
+    assert (resumed.student_dir / "model.safetensors").read_bytes() == (
+        whole.student_dir / "model.safetensors"
+    ).read_bytes()
+
+
+def test_two_processes_make_one_run():
+    tiny.save(tiny.model(spread=0.02).base_model, "base")
+    flags = ["--teacher", "base", "--data", tiny.write_csv("reviews.csv", ROWS[:100]), "--student_layers", "1"]
+    output = tiny.torchrun("-m", "hf_distill", "run", *flags, "--output_dir", "run").stdout
+    assert output.count("Student (int8 ONNX)") == 1
+    assert json.loads(Path("run/student/distillation.json").read_text())["settings"]["processes"] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"label_column": "stars"}, "no column 'stars'"),
+        ({"data": pd.DataFrame({"text": ["a", "b"], "label": ["good", "splendid"]})}, "'splendid', which the teacher"),
+        ({"layer_map": "1:9"}, "teacher has no layer 9"),
+        ({"student_layers": 9}, "Cannot cut 9 layers"),
+        ({"student_layers": None}, "No student was given"),
+        ({"student": "tester/absent"}, "Cannot load 'tester/absent'"),
+        ({"temprature": 2}, "Did you mean 'temperature'"),
+        ({"lr_scheduler_type": "wavy"}, "transformers refuses"),
+        ({"output_dir": "reviews.csv/run"}, "Cannot make the folder"),
+    ],
+)
+@pytest.mark.usefixtures("no_training")
+def test_bad_input_stops_the_run_before_any_training(trained_teacher, options, message):
+    with pytest.raises(DistillError, match=message):
+        distill(**{"teacher": trained_teacher, "data": tiny.write_csv("reviews.csv", ROWS), **QUICK, **options})
+
+
+@pytest.mark.usefixtures("no_training")
+def test_a_teacher_folder_that_we_did_not_make_is_not_replaced(trained_teacher):
+    shutil.copytree(trained_teacher, "run/teacher")
+    with pytest.raises(DistillError, match="already holds 'teacher'"):
+        distill(tiny.save(tiny.model().base_model, "base"), data=tiny.write_csv("reviews.csv", ROWS), **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("environment", "threads"),
+    [
+        ({"OMP_NUM_THREADS": "1"}, 7),
+        ({"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "0"}, 4),
+        ({"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "1"}, 3),
+        ({"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "8", "LOCAL_RANK": "7"}, 1),
+        ({"OMP_NUM_THREADS": "2"}, 2),
+    ],
+)
+def test_the_cores_are_divided_among_the_local_processes(environment, threads, monkeypatch):
+    monkeypatch.setattr(hardware, "usable_cores", lambda: 7)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert hardware.training_threads() == threads
+
+
+@pytest.mark.parametrize(("feature", "bf16"), [("avx512_bf16", True), ("amx_bf16", True), ("avx512_f", False)])
+def test_bf16_is_chosen_only_where_the_cpu_has_it(feature, bf16, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
+    assert hardware.fast_arguments(use_cpu=True)["bf16"] is bf16

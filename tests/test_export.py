@@ -1,0 +1,131 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from hf_distill import DistillError, Predictor, export_onnx
+from hf_distill.compat import TRANSFORMERS_5
+from hf_distill.deploy import export, graph
+from tests import tiny
+
+TEXTS = [text for text, _ in tiny.reviews(5, seed=3)]
+PAIRS = list(zip(TEXTS, TEXTS[::-1]))
+
+
+def torch_logits(folder, texts):
+    inputs = AutoTokenizer.from_pretrained(folder)(texts, padding=True, truncation=True, return_tensors="pt")
+    with torch.no_grad():
+        return AutoModelForSequenceClassification.from_pretrained(folder).float()(**inputs).logits.numpy()
+
+
+@pytest.mark.parametrize("architecture", ["bert", "roberta", "distilbert", "deberta-v2", "electra", "modernbert"])
+def test_any_folder_exports_quietly_and_matches_pytorch_after_a_move(architecture, capfd):
+    tokenizer = tiny.tokenizer(kind="Bert" if architecture in ("bert", "electra") else "DistilBert")
+    folder = tiny.save(tiny.model(architecture, dropout=0.3), "model", tokenizer)
+    capfd.readouterr()
+
+    export_onnx(folder)
+
+    assert capfd.readouterr() == ("", "")
+    assert sorted(path.name for path in (folder / "onnx").iterdir()) == ["model.onnx", "model_quantized.onnx"]
+    moved = folder.rename("moved")
+    for texts in (TEXTS, PAIRS, TEXTS[:1]):
+        served = Predictor.from_pretrained(moved, quantized=False).logits(texts)
+        np.testing.assert_allclose(served, torch_logits(moved, texts), atol=1e-4)
+    assert Predictor.from_pretrained(moved)(["the film " * 500])[0]["label"] in tiny.CLASSES
+
+
+def test_int8_weights_cannot_overflow_on_a_cpu_without_vnni(exported):
+    model = onnx.load(exported / "onnx/model_quantized.onnx")
+    tensors = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    weights = [tensors[node.input[1]] for node in model.graph.node if node.op_type == "MatMulInteger"]
+    assert len(weights) == 4 * 6 + 2  # four layers, the pooler and the classifier
+    assert {each.dtype for each in weights} == {np.dtype(np.int8)}
+    assert max(np.abs(each.astype(int)).max() for each in weights) <= 64
+    tables = [each for each in tensors.values() if each.shape == (len(tiny.VOCABULARY), 16)]
+    assert [table.itemsize for table in tables] == [1]
+
+
+def test_int8_keeps_the_accuracy_one_text_at_a_time(exported):
+    predictor, rows = Predictor.from_pretrained(exported), tiny.reviews(100, seed=4)
+    assert sum(predictor(text)[0]["label"] == label for text, label in rows) >= 97
+
+
+def test_the_graphs_have_free_axes_and_hold_no_local_path(exported):
+    for path in (exported / "onnx").iterdir():
+        session = onnxruntime.InferenceSession(path)
+        assert not any(isinstance(axis, int) for each in session.get_inputs() for axis in each.shape)
+        assert [each.name for each in session.get_outputs()] == ["logits"]
+        assert not any(part.encode() in path.read_bytes() for part in (sys.prefix, str(exported.parent), ".py"))
+
+
+@pytest.mark.skipif(TRANSFORMERS_5, reason="Optimum needs transformers 4")
+@pytest.mark.parametrize("quantized", [False, True])
+def test_optimum_loads_both_files(exported, quantized):
+    from optimum.onnxruntime import ORTModelForSequenceClassification
+
+    name = "model_quantized.onnx" if quantized else "model.onnx"
+    model = ORTModelForSequenceClassification.from_pretrained(exported, subfolder="onnx", file_name=name)
+    logits = model(**tiny.tokenizer()(TEXTS, padding=True, return_tensors="pt")).logits
+    np.testing.assert_allclose(logits, Predictor.from_pretrained(exported, quantized).logits(TEXTS), atol=1e-5)
+
+
+def test_a_graph_that_disagrees_with_pytorch_is_discarded(trained_teacher, exported, monkeypatch):
+    def swap_mask_and_segments(_model, _tokenizer, staging):
+        shutil.copytree(exported / "onnx", staging / "onnx")
+        model, other = onnx.load(staging / "onnx/model.onnx"), ["attention_mask", "token_type_ids"]
+        for node in model.graph.node:
+            node.input[:] = [dict(zip(other, other[::-1])).get(name, name) for name in node.input]
+        onnx.save(model, staging / "onnx/model.onnx")
+
+    monkeypatch.setattr(export, "_write_graphs", swap_mask_and_segments)
+    with pytest.raises(DistillError, match="logits differ from PyTorch's by"):
+        export_onnx(trained_teacher, "out")
+    assert list(Path("out").iterdir()) == []
+
+
+def test_an_export_after_bf16_is_exact_and_never_outlives_its_weights():
+    trainer = tiny.trained(bf16=True, hidden_weight=1)
+    trainer.save_model("student")
+    export_onnx("student")
+    served = Predictor.from_pretrained("student", quantized=False).logits(TEXTS)
+    np.testing.assert_allclose(served, torch_logits("student", TEXTS), atol=1e-4)
+    with pytest.raises(DistillError, match="holds an export already"):
+        export_onnx("student")
+
+    trainer.save_model("student")
+    assert len(Predictor.from_pretrained("student")(TEXTS)) == len(TEXTS)
+    trainer.train()
+    trainer.save_model("student")
+    assert list(Path("student/onnx").iterdir()) == []
+
+
+def test_a_hub_model_with_an_overridden_tokenizer_and_weights_past_the_single_file_limit(hub, monkeypatch):
+    folder = tiny.save(tiny.model().half(), "source", tiny.tokenizer(do_lower_case=False))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"do_lower_case": True}))
+    hub.host("tester/foreign", folder)
+    monkeypatch.setattr(graph, "SINGLE_FILE_BYTES", 0)
+    with pytest.raises(DistillError, match="give output_dir"):
+        export_onnx("tester/foreign")
+
+    export_onnx("tester/foreign", "out")
+
+    assert Path("out/onnx/model.onnx_data").exists()
+    served = Predictor.from_pretrained("out", quantized=False).logits(["THE Film"])
+    np.testing.assert_allclose(served, torch_logits(folder, ["the film"]), atol=5e-3)
+
+
+def test_a_folder_without_a_head_or_a_tokenizer_is_refused():
+    with pytest.raises(DistillError, match="predictions are random"):
+        export_onnx(tiny.save(tiny.model().base_model, "body"))
+    tiny.model().save_pretrained("bare")
+    with pytest.raises(DistillError, match="no fast tokenizer"):
+        export_onnx("bare")

@@ -1,0 +1,114 @@
+"""Pushes by the real client, to the stand-in on loopback."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import transformers
+from huggingface_hub import ModelCard
+
+from hf_distill import DistillError, Predictor, distill
+from hf_distill.cli import main
+from hf_distill.compat import TRANSFORMERS_5
+from tests import tiny
+
+TOKENIZER = {
+    "tokenizer.json",
+    "tokenizer_config.json",
+    *(() if TRANSFORMERS_5 else ("vocab.txt", "special_tokens_map.json")),
+}
+STUDENT = {"README.md", "distillation.json", "config.json", "model.safetensors", *TOKENIZER}
+ONNX = {"onnx/model.onnx", "onnx/model_quantized.onnx"}
+
+
+def assert_nothing_private(files, *texts):
+    private = ["hf_secret", "hf_from_the_environment", str(Path.cwd().parent), sys.prefix, str(tiny.ROOT), *texts]
+    assert [(name, text) for name, content in files.items() for text in private if text.encode() in content] == []
+
+
+def test_a_push_holds_the_students_files_and_nothing_else(hub):
+    teacher = hub.host("tester/big", tiny.save(tiny.teacher(), "teacher"))
+    trainer = tiny.trained(
+        model=tiny.save(tiny.model(), Path("start").resolve()),
+        processing_class=None,
+        teacher_model="tester/big",
+        output_dir=str(Path("small").resolve()),
+        hidden_weight=0.5,
+        temperature=3,
+        save_strategy="epoch",
+        hub_token="hf_secret",
+    )
+    Path("small/customers.csv").write_text("private")
+
+    trainer.push_to_hub()
+
+    pushed = hub.repositories["tester/small"]
+    assert pushed.private is True
+    assert pushed.files.keys() == STUDENT | ONNX
+    assert_nothing_private(pushed.files, *tiny.dataset()["text"])
+    assert safetensors.torch.load(pushed.files["model.safetensors"]).keys() == tiny.model().state_dict().keys()
+    lineage = json.loads(pushed.files["distillation.json"])
+    assert (lineage["format_version"], lineage["seed"], lineage["data"]["rows"]) == (1, 42, 16)
+    assert (lineage["teachers"][0]["name"], lineage["teachers"][0]["revision"]) == ("tester/big", teacher.sha)
+    assert lineage["versions"]["transformers"] == transformers.__version__
+    assert Predictor.from_pretrained("tester/small")(["the film"])[0]["label"] in tiny.CLASSES
+
+    trainer.push_to_hub(onnx=False, blocking=False).result()
+
+    assert pushed.files.keys() == STUDENT
+    card = ModelCard(pushed.files["README.md"].decode())
+    assert card.data.base_model == "tester/big"
+    assert all(text in card.text for text in ("| temperature | 3.0 |", "| alpha | 0.7 |", 'model="tester/small"'))
+
+
+def test_pushes_during_training_are_staged_too_and_public_is_a_choice(hub):
+    options = {"push_to_hub": True, "hub_model_id": "team/student", "hub_private_repo": False}
+    tiny.trained(hidden_weight=1, save_strategy="epoch", num_train_epochs=2, **options)
+    pushed = hub.repositories["team/student"]
+    assert pushed.private is False
+    assert len(pushed.uploads) == 2
+    assert all(upload <= STUDENT for upload in pushed.uploads)
+    assert safetensors.torch.load(pushed.files["model.safetensors"]).keys() == tiny.model().state_dict().keys()
+
+
+def test_a_run_pushes_once_and_a_failed_push_can_be_retried(hub):
+    hub.host("tester/base", tiny.save(tiny.model().base_model, "base"))
+    rows = tiny.reviews(80)
+    options = {"teacher": "tester/base", "student_layers": 1, "data": tiny.write_csv("reviews.csv", rows).resolve()}
+    options |= {"output_dir": Path("run").resolve(), "push_to_hub": True, "hub_token": "hf_secret", "threads": 1}
+
+    hub.refused_paths = "create"
+    with pytest.raises(DistillError, match="Cannot create or reach"):
+        distill(**options)
+    assert not Path("run/teacher").exists()
+
+    hub.refused_paths = "commit"
+    with pytest.raises(DistillError, match=r"retry with `hf-distill push .*student tester/run`"):
+        distill(**options)
+    assert not any(b"hf_secret" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+
+    hub.refused_paths = None
+    Path("run/student/scratch.txt").write_text("private")
+    main(["push", "run/student", "tester/run"])
+    pushed = hub.repositories["tester/run"]
+    assert (pushed.private, pushed.uploads) == (True, [STUDENT | ONNX])
+    assert_nothing_private(pushed.files, *(text for text, _ in rows))
+    card = ModelCard(pushed.files["README.md"].decode())
+    assert card.data.base_model == "tester/base"
+    assert all(text in card.text for text in ("a fine-tuned copy of", "| Student (int8 ONNX) |", "Predictor"))
+
+    result = distill(**options, overwrite=True, onnx=False, hub_model_id="plain")
+    assert hub.repositories[result.repo_id].uploads == [STUDENT]
+
+
+def test_class_names_stay_text_in_the_card_and_a_readme_of_the_users_is_kept():
+    names = ["<script>x</script>", "a|b\n# c", "[link](https://example.org)"]
+    trainer = tiny.trainer(model=tiny.model(classes=names), teacher_model=tiny.teacher(classes=names))
+    trainer.save_model("student")
+    expected = r"Classes: \<script\>x\</script\>, a\|b \# c, \[link\](https\://example.org)."
+    assert expected in Path("student/README.md").read_text()
+    Path("student/README.md").write_text("Mine")
+    trainer.save_model("student")
+    assert Path("student/README.md").read_text() == "Mine"
