@@ -1,5 +1,6 @@
 """Loading `transformers` models and tokenizers, and the few facts that we need about any of them."""
 
+import copy
 import inspect
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
+from hf_distill.console import quiet_libraries
 from hf_distill.errors import DistillError, first_line
 
 ModelSource = str | os.PathLike[str] | nn.Module
@@ -57,12 +59,17 @@ def load_model(source: ModelSource, model_class: Any, **options: Any) -> Any:
 def load_tokenizer(source: ModelSource) -> Any | None:
     """The tokenizer stored beside a model, or None for a model that has none."""
     name = getattr(source, "name_or_path", "") if isinstance(source, nn.Module) else os.fspath(source)
-    if isinstance(source, nn.Module) and not (os.path.isdir(name) or hub_revision(name)):
+    if isinstance(source, nn.Module) and not is_stored(name):
         return None
     # transformers 5 would make up a tokenizer of special tokens alone for a folder without a vocabulary.
     if os.path.isdir(name) and not any(Path(name, file).exists() for file in VOCABULARY_FILES):
         return None
     return _load(AutoTokenizer, name)
+
+
+def is_stored(name: str) -> bool:
+    """Whether a model's `name_or_path` leads to files on this machine."""
+    return os.path.isdir(name) or hub_revision(name) is not None
 
 
 def hub_revision(name: str) -> str | None:
@@ -90,16 +97,28 @@ def can_download(name: str) -> bool:
 
 
 def untrained_weights(model: nn.Module) -> list[str]:
-    """The parameters that the model's checkpoint lacked and that nothing has trained since.
+    """The weights that the model's checkpoint lacked and that nothing has trained since.
 
-    A model built from a config has no checkpoint, so it lacks nothing.
+    A loaded model does not remember which those were, so a doubtful one is compared with its checkpoint. One that
+    differs from it was fine-tuned after loading, or built from a config, and lacks nothing.
     """
-    parameters = dict(model.named_parameters())
-    # `from_pretrained` leaves this mark on each parameter that it fills from a file.
-    missing = [name for name, value in parameters.items() if not getattr(value, "_is_hf_initialized", False)]
-    # Biases start at zero, so any other value shows that the model was fine-tuned after loading.
-    fine_tuned = any(parameters[name].any() for name in missing if name.endswith("bias"))
-    return [] if fine_tuned or len(missing) == len(parameters) else missing
+    if not (isinstance(model, PreTrainedModel) and is_stored(model.name_or_path)):
+        return []
+    weights, body = model.state_dict(), f"{model.base_model_prefix}."
+    if any(value.any() for name, value in weights.items() if name.endswith("bias") and not name.startswith(body)):
+        return []  # a new head's biases are all zero
+    options = {"config": copy.deepcopy(model.config), "dtype": model.dtype, "ignore_mismatched_sizes": True}
+    try:
+        with quiet_libraries(), torch.random.fork_rng(devices=[]):
+            stored, report = type(model).from_pretrained(
+                model.name_or_path, local_files_only=True, output_loading_info=True, **options
+            )
+    except OSError:  # a config alone
+        return []
+    mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    missing = sorted([*report["missing_keys"], *mismatched])
+    loaded = {name: value for name, value in stored.state_dict().items() if name not in missing}
+    return missing if missing and all(torch.equal(value, weights[name].cpu()) for name, value in loaded.items()) else []
 
 
 def input_names(model: Any) -> frozenset[str] | None:

@@ -48,7 +48,7 @@ def trained_teacher(tmp_path_factory):
     """A folder with a tiny BERT that has learnt the task of `tiny.reviews`."""
     from tests import tiny
 
-    return tiny.save(tiny.learn(tiny.model(layers=4, spread=0.02)), tmp_path_factory.mktemp("teacher"))
+    return tiny.save(tiny.learn(tiny.model(layers=4, spread=0.05)), tmp_path_factory.mktemp("teacher"))
 
 
 @pytest.fixture(scope="session")

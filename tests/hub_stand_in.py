@@ -97,11 +97,15 @@ class Handler(BaseHTTPRequestHandler):
             content = repository.files[name]
             return self.reply(content, headers={"ETag": f'"{hashlib.sha1(content).hexdigest()}"', **commit})
         if kind == "tree":
-            entries = [
+            folders = {file.rpartition("/")[0] for file in repository.files} - {"", name}
+            entries = [{"type": "directory", "path": path, "oid": "0"} for path in folders if path.startswith(name)]
+            entries += [
                 {"type": "file", "path": file, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
                 for file, content in repository.files.items()
                 if file.startswith(name)
             ]
+            if "recursive=true" not in self.path.lower():
+                entries = [entry for entry in entries if entry["path"].rpartition("/")[0] == name]
             return self.reply(entries) if entries or not name else self.missing("EntryNotFound")
         siblings = [{"rfilename": file} for file in repository.files]
         return self.reply({"id": match[1], "sha": repository.sha, "siblings": siblings})

@@ -114,7 +114,7 @@ def test_a_bad_file_is_refused_with_its_cause(name, content, message):
 def test_a_missing_file_column_or_split_is_named():
     with pytest.raises(DistillError, match=r"no file 'absent\.csv'"):
         read("absent.csv")
-    with pytest.raises(DistillError, match="no column 'body'. Set --text_column to one of 'text', 'label'"):
+    with pytest.raises(DistillError, match=r"no column 'body'\. Set --text_column to one of 'text', 'label'"):
         read(tiny.write_csv("a.csv", ROWS), text_column="body")
     with pytest.raises(DistillError, match="no train file"):
         read(".")

@@ -17,7 +17,8 @@ ROWS = tiny.reviews(400, seed=11)
 QUICK = {"student_layers": 2, "output_dir": "run", "threads": 1, "learning_rate": 3e-3, "num_train_epochs": 3}
 
 METRIC = """
-import datasets, evaluate
+import datasets
+import evaluate
 
 class Mistakes(evaluate.Metric):
     def _info(self):
@@ -39,11 +40,11 @@ def no_training(monkeypatch):
 
 
 def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
-    tiny.save(tiny.model(layers=3, spread=0.02, classes=2).base_model, "base")
+    tiny.save(tiny.model(layers=2, width=32, spread=0.05, classes=2).base_model, "base")
     tiny.write_csv("reviews.csv", ROWS)
     Path("mistakes.py").write_text(METRIC)
     flags = ["--teacher", "base", "--data", "reviews.csv", "--student_layers", "1", "--output_dir", "run"]
-    flags += ["--teacher_learning_rate", "1e-2", "--teacher_epochs", "12", "--learning_rate", "1e-2", "--threads", "1"]
+    flags += ["--teacher_learning_rate", "3e-3", "--teacher_epochs", "15", "--learning_rate", "3e-3", "--threads", "1"]
 
     result = tiny.python("-m", "hf_distill", "run", *flags, "--metric", "mistakes.py")
 
@@ -107,7 +108,7 @@ def test_placeholder_classes_are_printed_and_checked(trained_teacher, capsys):
     teacher.config.id2label = {index: f"LABEL_{index}" for index in range(3)}
     renamed = {"bad": "poor", "fine": "middling", "good": "strong"}
     data = tiny.write_csv("reviews.csv", [(text, renamed[label]) for text, label in ROWS])
-    with pytest.raises(DistillError, match="if its outputs mean 'poor', 'middling', 'strong'.*--class_names"):
+    with pytest.raises(DistillError, match=r"if its outputs mean 'poor', 'middling', 'strong'.*--class_names"):
         distill(teacher, data=data, **QUICK)
     result = distill(teacher, data=data, class_names=list(renamed.values()), **QUICK)
     assert "by position: poor = LABEL_0, middling = LABEL_1, strong = LABEL_2" in capsys.readouterr().out

@@ -6,8 +6,12 @@ from hf_distill import DistillError, make_student
 from tests import tiny
 
 
+def layers(model):
+    return next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+
+
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_a_cut_student_computes_the_teachers_first_layers_trains_and_reloads(architecture):
+def test_a_cut_student_has_the_teachers_layers_trains_and_reloads(architecture):
     teacher = tiny.teacher(architecture, layers=5).eval()
     config = teacher.config.to_dict()
     inputs = tiny.tokenizer(kind="DistilBert")(tiny.dataset()["text"][:], padding=True, return_tensors="pt")
@@ -16,7 +20,11 @@ def test_a_cut_student_computes_the_teachers_first_layers_trains_and_reloads(arc
 
     ours, theirs = (each(**inputs, output_hidden_states=True).hidden_states for each in (student, teacher))
     assert len(ours) == 4
-    torch.testing.assert_close(ours[:3], theirs[:3])  # some models normalise the last one
+    torch.testing.assert_close(ours[:2], theirs[:2])
+    for ours, theirs in enumerate([0, 2, 4]):
+        torch.testing.assert_close(
+            layers(student)[ours].state_dict(), layers(teacher)[theirs].state_dict(), atol=0, rtol=0
+        )
     torch.testing.assert_close(make_student(teacher, 5)(**inputs).logits, teacher(**inputs).logits)
 
     trainer = tiny.trained(
@@ -32,12 +40,29 @@ def test_a_cut_student_computes_the_teachers_first_layers_trains_and_reloads(arc
     torch.testing.assert_close(reloaded(**inputs).logits, student.eval()(**inputs).logits)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "depth", "expected"),
+    [
+        ("bert", 12, [0]),
+        ("bert", 12, [0, 5, 11]),
+        ("bert", 4, [0, 1, 3]),
+        ("modernbert", 10, [0, 4, 8]),  # layer 9 attends globally, and the student's layer 2 does not
+        ("modernbert", 10, [0, 2, 5, 9]),
+    ],
+)
+def test_the_kept_layers_are_spread_evenly_and_keep_their_kind(architecture, depth, expected):
+    teacher = tiny.model(architecture, layers=depth)
+    for number, layer in enumerate(layers(teacher)):
+        torch.nn.init.constant_([*layer.parameters()][-1], number)
+    assert [[*layer.parameters()][-1].mean() for layer in layers(make_student(teacher, len(expected)))] == expected
+
+
 def test_a_student_of_a_frozen_half_precision_teacher_is_trainable_in_fp32():
     for teacher in (tiny.teacher().half().requires_grad_(False), tiny.save(tiny.teacher().half(), "teacher")):
         assert {(p.dtype, p.requires_grad) for p in make_student(teacher, 2).parameters()} == {(torch.float32, True)}
 
 
-@pytest.mark.parametrize("layers", [0, 5, 1.5])
-def test_a_depth_out_of_range_is_refused(layers):
+@pytest.mark.parametrize("depth", [0, 5, 1.5])
+def test_a_depth_out_of_range_is_refused(depth):
     with pytest.raises(DistillError, match="Ask for 1 to 4"):
-        make_student(tiny.teacher(), layers)
+        make_student(tiny.teacher(), depth)

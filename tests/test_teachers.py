@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hf_distill import DistillError
 from hf_distill.features.alignment import align_tokens
@@ -59,6 +59,15 @@ def test_a_checkpoint_without_its_head_is_refused_until_it_is_fine_tuned(archite
             tiny.trainer(teacher_model=teacher)
     tiny.trained(model=loaded, teacher_model=None)
     assert tiny.loss(tiny.trainer(teacher_model=loaded)) > 0
+
+
+def test_a_head_of_another_size_is_refused_and_a_model_built_from_a_stored_config_is_not():
+    folder = tiny.save(tiny.model(classes=2), "binary")
+    resized = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3, ignore_mismatched_sizes=True)
+    with pytest.raises(DistillError, match=r"lacks 'classifier\.bias', 'classifier\.weight'"):
+        tiny.trainer(teacher_model=resized)
+    config = AutoConfig.from_pretrained(tiny.save(tiny.model().base_model, "body"))
+    assert tiny.loss(tiny.trainer(teacher_model=AutoModelForSequenceClassification.from_config(config))) > 0
 
 
 def test_a_teacher_that_is_the_student_is_refused():

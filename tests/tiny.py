@@ -46,7 +46,8 @@ def model(architecture="bert", layers=2, width=16, seed=0, classes=CLASSES, drop
         "electra": {"embedding_size": 8},
         "deberta-v2": {"pooler_hidden_size": width, "relative_attention": True, "position_buckets": 8,
                        "pos_att_type": ["p2c", "c2p"]},
-        "modernbert": {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3, "bos_token_id": 2, "eos_token_id": 3},
+        "modernbert": {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3,
+                       "bos_token_id": 2, "eos_token_id": 3},
     }.get(architecture, {})  # fmt: skip
     names = {"num_labels": classes} if isinstance(classes, int) else {"id2label": dict(enumerate(classes))}
     config = AutoConfig.for_model(architecture, **{**sizes, **names, "pad_token_id": 0, **options})
@@ -98,14 +99,15 @@ def dataset(count=16, unlabelled_every=0, pairs=False, using=None):
 
 
 def learn(network):
-    rows = reviews(256, seed=7)
+    rows = reviews(192, seed=7)
     batch = tokenizer()([text for text, _ in rows], padding=True, return_tensors="pt")
     labels = torch.tensor([CLASSES.index(label) for _, label in rows])
-    optimizer = torch.optim.Adam(network.parameters(), 5e-3)
-    for _ in range(80):
+    optimizer = torch.optim.Adam(network.parameters(), 2e-3)
+    for _ in range(150):
         optimizer.zero_grad()
         network(**batch, labels=labels).loss.backward()
         optimizer.step()
+    assert network(**batch, labels=labels).loss < 0.3
     return network.eval()
 
 

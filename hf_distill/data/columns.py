@@ -6,12 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hf_distill.data.tables import Row, Table
+from hf_distill.data.tables import TEXT_NAMES, Row, Table
 from hf_distill.errors import DistillError, listed
 
 Text = str | tuple[str, str]
 
-TEXT_NAMES = ("text", "sentence")
 PAIR_NAMES = (
     ("text", "textpair"),
     ("text1", "text2"),

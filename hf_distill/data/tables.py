@@ -12,6 +12,7 @@ from hf_distill.errors import DistillError, first_line, listed
 
 Row = Mapping[str, Any]
 
+TEXT_NAMES = ("text", "sentence")
 SEPARATORS = ",\t;|"
 ROWS_INSPECTED = 200
 LONGEST_CELL = 10_000_000
@@ -54,8 +55,11 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 def _read_delimited(path: Path, encoding: str) -> Table:
     csv.field_size_limit(LONGEST_CELL)
     sample = list(islice(_lines(path, encoding), ROWS_INSPECTED))
-    separator = max(SEPARATORS, key=lambda separator: _fit(sample, separator))
-    width = _fit(sample, separator)[1]
+    # A file of one column has no separator to go by, and a comma in its texts must not be taken for one.
+    one_column = bool(sample) and sample[0].strip().strip('"').casefold() in TEXT_NAMES
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    separator = usual if one_column else max(usual + SEPARATORS, key=lambda separator: _fit(sample, separator))
+    width = 1 if one_column else _fit(sample, separator)[1]
     quoted = separator != "\t" or _follows_quoting(_lines(path, encoding), width)
     records = _records(path, _lines(path, encoding), separator, quoted)
     header = next((cells for _, cells in records if _is_header(cells, width)), None)
@@ -84,7 +88,7 @@ def _follows_quoting(lines: Iterable[str], width: int) -> bool:
     """Spreadsheets quote the cells of a TSV file. Many data sets do not, and a quote in them is part of the text."""
     try:
         records = csv.reader(lines, delimiter="\t", strict=True)
-        return not any(cell.count("\t") >= width - 1 and "\n" in cell for cell in chain.from_iterable(records))
+        return not any(cell.count("\t") >= max(1, width - 1) and "\n" in cell for cell in chain.from_iterable(records))
     except csv.Error:
         return False
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import onnx
 from onnxruntime.quantization import QuantFormat, QuantizationMode
 from optimum.exporters.onnx import onnx_export_from_model
 from optimum.onnxruntime import ORTQuantizer
@@ -20,11 +21,16 @@ def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> t
         model, folder, task=task.name, do_validation=False, batch_size=batch_size, sequence_length=length
     )
     fp32 = folder / "model.onnx"
+    # Optimum would quantize the products inside attention too, which have no weights to shrink.
+    graph = onnx.load(fp32, load_external_data=False).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    in_attention = [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] not in weights]
     config = QuantizationConfig(
         is_static=False,
         format=QuantFormat.QOperator,
         mode=QuantizationMode.IntegerOps,
         operators_to_quantize=QUANTIZED_OPERATORS,
+        nodes_to_exclude=in_attention,
         **PORTABLE_INT8,
     )
     ORTQuantizer(fp32, model.config).quantize(config, folder, use_external_data_format=True)

@@ -1,27 +1,22 @@
 """A student cut from the teacher's own layers."""
 
 import copy
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from hf_distill.errors import DistillError
 from hf_distill.models import ModelSource, load_model
 from hf_distill.tasks import DEFAULT_TASK
 
 
-def check_depth(num_layers: int, config: Any) -> None:
-    if not isinstance(num_layers, int) or not 1 <= num_layers <= config.num_hidden_layers:
-        raise DistillError(
-            f"Cannot cut {num_layers!r} layers from a model that has {config.num_hidden_layers}. "
-            f"Ask for 1 to {config.num_hidden_layers}."
-        )
-
-
 def make_student(teacher: ModelSource, num_layers: int) -> Any:
-    """A copy of the teacher with only its first `num_layers` layers, in fp32. The teacher is left as it is.
+    """A copy of the teacher with `num_layers` of its layers, in fp32. The teacher is left as it is.
 
-    The first layers are kept because each then still reads the very input that it was trained on.
+    The layers are spread evenly from the first, which reads the embeddings, to the last, which the head reads.
     """
     model = load_model(teacher, DEFAULT_TASK.model_class)
     check_depth(num_layers, model.config)
@@ -32,6 +27,40 @@ def make_student(teacher: ModelSource, num_layers: int) -> Any:
         config.layer_types = config.layer_types[:num_layers]
     with torch.random.fork_rng(devices=[]):
         student = type(model)(config)
+
+    kept = _spread(num_layers, _layer_kinds(model.config))
+    stacks = [
+        re.escape(name)
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers
+    ]
+    in_a_layer = re.compile(rf"^({'|'.join(stacks)})\.(\d+)\.")
     weights = model.state_dict()
-    student.load_state_dict({name: weights[name] for name in student.state_dict()})
+    sources = {name: in_a_layer.sub(lambda m: f"{m[1]}.{kept[int(m[2])]}.", name) for name in student.state_dict()}
+    student.load_state_dict({name: weights[source] for name, source in sources.items()})
     return student.train(model.training)
+
+
+def check_depth(num_layers: int, config: Any) -> None:
+    if not isinstance(num_layers, int) or not 1 <= num_layers <= config.num_hidden_layers:
+        raise DistillError(
+            f"Cannot cut {num_layers!r} layers from a model that has {config.num_hidden_layers}. "
+            f"Ask for 1 to {config.num_hidden_layers}."
+        )
+
+
+def _layer_kinds(config: Any) -> Sequence[object]:
+    """ModernBERT alternates global and local attention by position, so a layer can only take a place of its kind."""
+    period = getattr(config, "global_attn_every_n_layers", 1)
+    return getattr(config, "layer_types", None) or [layer % period == 0 for layer in range(config.num_hidden_layers)]
+
+
+def _spread(count: int, kinds: Sequence[object]) -> list[int]:
+    """For each of the student's layers, the teacher's layer of the same kind that is nearest to an even spacing."""
+    kept: list[int] = []
+    end = len(kinds)
+    for place in reversed(range(count)):
+        ideal = place * (len(kinds) - 1) // max(count - 1, 1)
+        end = min((abs(layer - ideal), layer) for layer in range(place, end) if kinds[layer] == kinds[place])[1]
+        kept.append(end)
+    return kept[::-1]
