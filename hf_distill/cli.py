@@ -55,7 +55,7 @@ def read_flags(argv: Sequence[str] | None = None, **parser_options: Any) -> dict
     from hf_distill.workflows.settings import RunSettings, read_config
 
     parser = HfArgumentParser(
-        [RunSettings, DistillationArguments],  # type: ignore[list-item]
+        [RunSettings, DistillationArguments],
         usage="%(prog)s --teacher ID --data PATH_OR_ID --student_layers N --output_dir FOLDER [options]",
         epilog="Every other field of transformers.TrainingArguments is a flag too.",
         formatter_class=argparse.HelpFormatter,
@@ -109,7 +109,8 @@ def predict(argv: Sequence[str]) -> None:
     typed = not (flags.data or flags.texts) and sys.stdin.isatty()
     while chunk := list(islice(texts, 1 if typed else TEXTS_AT_A_TIME)):
         answers = predictor(chunk, flags.top_k or "best", flags.batch_size)
-        print("\n".join(json.dumps(answer, ensure_ascii=False) for answer in answers), flush=True)
+        sys.stdout.buffer.write("".join(f"{json.dumps(each, ensure_ascii=False)}\n" for each in answers).encode())
+        sys.stdout.flush()
 
 
 def bench(argv: Sequence[str]) -> None:

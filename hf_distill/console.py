@@ -22,7 +22,8 @@ def is_main_process() -> bool:
 
 def say(message: str) -> None:
     if is_main_process():
-        print(message, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # a class name that the terminal cannot show must not end the run
+        print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def progress(description: str, items: Iterable[Any] | None = None, total: int | None = None, done: int = 0) -> tqdm:

@@ -5,12 +5,13 @@ accelerate launch recipes/bert_to_rbt3.py --data my_news.csv --temperature 2 --o
 """
 
 from pathlib import Path
+from typing import Any
 
 from hf_distill import distill
 from hf_distill.cli import errors_as_messages, read_flags
 from hf_distill.models import can_download
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "teacher": "google-bert/bert-base-chinese",
     "temperature": 4.0,
     "alpha": 0.7,

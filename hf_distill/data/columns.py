@@ -124,4 +124,4 @@ def _as_string(value: Any) -> str:
         raise DistillError(
             f"A text is a {type(value).__name__}: {repr(value)[:60]}. Set --text_column to a column of text."
         )
-    return "" if is_blank(value) else str(value)
+    return "" if is_blank(value) else str(value).strip()

@@ -91,7 +91,7 @@ def check_positions(predicted: NDArray[Any], gold: NDArray[Any], names: Sequence
     gain, changed = reordered.sum() - now.sum(), (reordered != now).sum()
     # The best of many orders always gains a little by chance: ask for three standard errors, and a clear margin.
     if gain > 3 * np.sqrt(changed) and gain > 0.05 * len(gold):
-        better = [names[index] for index in meaning]
+        better = [names[index] for index in meaning.tolist()]
         raise DistillError(
             f"The labels do not line up with the teacher's outputs. Matched by position, it gets {now.mean():.0%} of "
             f"{len(gold)} training rows right; if its outputs mean {listed(better)}, it gets {reordered.mean():.0%}. "

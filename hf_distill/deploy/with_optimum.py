@@ -11,7 +11,7 @@ from optimum.onnxruntime.configuration import QuantizationConfig
 from torch import Tensor
 
 from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS
-from hf_distill.tasks import Task
+from hf_distill.tasks.base import Task
 
 
 def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> tuple[Path, Path]:

@@ -9,7 +9,7 @@ from transformers.exporters import OnnxConfig, OnnxExporter
 from transformers.exporters.quantizers.quantizer_onnxruntime import OnnxRuntimeDynamicConfig, OnnxRuntimeQuantizer
 
 from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS
-from hf_distill.tasks import Task
+from hf_distill.tasks.base import Task
 
 
 def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> tuple[Path, Path]:

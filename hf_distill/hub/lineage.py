@@ -15,7 +15,7 @@ from hf_distill.classes import class_names
 from hf_distill.errors import DistillError
 from hf_distill.models import hub_revision
 from hf_distill.serving.manifest import read_manifest
-from hf_distill.tasks import Task
+from hf_distill.tasks.base import Task
 
 LOSS_SETTINGS = ("temperature", "alpha", "hidden_weight", "layer_map", "label_smoothing_factor")
 TRAINING_SETTINGS = (

@@ -49,7 +49,7 @@ def push_student(
     """Upload the folder's student in one commit, and return the commit or, if not blocking, its future."""
     write_card(folder, repo_id)
     with _explained(f"The upload to {repo_id!r} failed"):
-        return HfApi().upload_folder(  # type: ignore[call-overload]
+        return HfApi().upload_folder(
             repo_id=repo_id,
             folder_path=folder,
             allow_patterns=[*STUDENT_FILES, *(EXPORTED_FILES if onnx else ())],

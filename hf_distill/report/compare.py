@@ -16,7 +16,7 @@ from hf_distill.inference import TorchPredictor
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.predictor import Predictor, Text
 from hf_distill.serving.timing import graph_megabytes, time_calls
-from hf_distill.tasks import Task
+from hf_distill.tasks.base import Task
 
 TIMED_TEXTS = 100
 

@@ -25,7 +25,7 @@ class Predictor:
 
     def __init__(self, folder: Path, quantized: bool = True, threads: int | None = None) -> None:
         self.path = folder / (INT8_FILE if quantized else FP32_FILE)
-        self.settings = read_manifest(folder).get("serving")
+        self.settings: dict[str, Any] = read_manifest(folder).get("serving", {})
         if not (self.settings and self.path.is_file()):
             raise DistillError(f"{folder} holds no exported model. Run `hf-distill export` on it first.")
         if self.settings["decoder"] not in DECODERS:

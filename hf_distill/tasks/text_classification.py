@@ -46,8 +46,9 @@ class TextClassification(Task):
             )
         classes = getattr(getattr(model, "config", None), "num_labels", None)
         if classes and len(strays := labels[(labels != NO_LABEL) & ((labels < 0) | (labels >= classes))]):
+            found = listed(sorted(set(strays.tolist())))
             raise DistillError(
-                f"The data has the labels {listed(strays.unique().tolist())}, but the student has {classes} classes. "
+                f"The data has the labels {found}, but the student has {classes} classes. "
                 f"Number them from 0 to {classes - 1}, with {NO_LABEL} for a row that has no label."
             )
 

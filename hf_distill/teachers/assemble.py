@@ -11,7 +11,8 @@ from hf_distill.arguments import DistillationArguments
 from hf_distill.classes import class_names, class_order
 from hf_distill.errors import DistillError
 from hf_distill.models import fingerprint, input_names, length_limit, load_model, load_tokenizer
-from hf_distill.tasks import Task, task_of
+from hf_distill.tasks import task_of
+from hf_distill.tasks.base import Task
 from hf_distill.teachers.adapted import AdaptedTeacher
 from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.cache import CachedTeacher

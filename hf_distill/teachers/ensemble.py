@@ -22,7 +22,7 @@ class Ensemble(Teacher):
 
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
         shared = {name for name in names if "/" not in name}
-        outputs = {}
+        outputs: dict[str, Tensor] = {}
         for index, member in enumerate(self.members):
             prefix = of_member(index, "")
             if wanted := shared | {name.removeprefix(prefix) for name in names if name.startswith(prefix)}:

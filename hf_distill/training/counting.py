@@ -47,7 +47,7 @@ class CountingTrainer(Trainer):
             for name in batch.keys() & self.task.label_names:
                 self.task.check_labels(batch[name], self.model)
         masks = [self.unit_masks(batch) for batch in batches]
-        counts = torch.stack([sum(each[unit].sum() for each in masks) for unit in UNITS]).to(device)  # type: ignore[misc]
+        counts = torch.stack([torch.stack([each[unit].sum() for unit in UNITS]) for each in masks]).sum(0).to(device)
         counts = self.accelerator.reduce(counts, "sum").clamp(min=1)
         self._steps_summed += 1
         return batches, dict(zip(UNITS, counts / (len(batches) * self.accelerator.num_processes)))
@@ -84,7 +84,7 @@ class CountingTrainer(Trainer):
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """As in the stock Trainer, whose mean of batch means is off when batches hold unequal numbers of labels."""
         self._eval_totals.clear()
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)  # type: ignore[misc]
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self._eval_totals and output.metrics is not None:
             total, count = self.accelerator.reduce(torch.stack(list(self._eval_totals.values())), "sum").tolist()
             output.metrics[f"{metric_key_prefix}_loss"] = total / max(count, 1)

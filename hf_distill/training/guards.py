@@ -11,7 +11,7 @@ from transformers import DataCollatorWithFlattening
 
 from hf_distill.classes import class_names
 from hf_distill.errors import DistillError, listed
-from hf_distill.tasks import Task
+from hf_distill.tasks.base import Task
 
 LABEL_COLUMNS = ("label", "labels")
 

@@ -69,7 +69,7 @@ class PublishingTrainer(Trainer):
             self.hub_model_id = create_repository(name, token or self.args.hub_token, private)
             self.push_in_progress = None
 
-    def push_to_hub(  # type: ignore[override]
+    def push_to_hub(
         self,
         commit_message: str | None = "End of training",
         blocking: bool = True,

@@ -33,6 +33,8 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
     """All of `DistillationTrainer` but its loss."""
 
     args: DistillationArguments
+    data_collator: Any
+    _signature_columns: Any
     terms: ClassVar[Mapping[str, Term]] = {}
     """A subclass's declarations, by the term's name: "soft", "hard", "hidden" or a key of `extra_losses`."""
 
@@ -176,10 +178,9 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
 
     def _set_signature_columns_if_needed(self) -> None:
         """The stock Trainer drops every column that the student does not read."""
-        if self._signature_columns is None:
-            super()._set_signature_columns_if_needed()
-            needed = ["input_ids", "attention_mask", "token_type_ids", self.args.length_column_name]
-            self._signature_columns = list(dict.fromkeys([*self._signature_columns, *needed, *self.teachers.columns()]))
+        super()._set_signature_columns_if_needed()
+        needed = ["input_ids", "attention_mask", "token_type_ids", self.args.length_column_name]
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *needed, *self.teachers.columns()]))
 
 
 class _EpochEnds(TrainerCallback):

@@ -161,8 +161,8 @@ class _Run:
             train_dataset=train,
             eval_dataset=validation.sort("length"),
             processing_class=learner.tokenizer,
-            teacher_model=teacher and teacher.model,
-            teacher_processing_class=teacher and teacher.tokenizer,
+            teacher_model=teacher.model if teacher else None,
+            teacher_processing_class=teacher.tokenizer if teacher else None,
             compute_metrics=lambda scored: TASK.metrics(scored.predictions, scored.label_ids),
         )
         trainer.provenance["data"] = self.data

@@ -69,7 +69,7 @@ def prepare(
     _check_layers(run, args, teacher, student)
 
     classes = resolve_classes(
-        labels, run.class_names or corpus.class_names, teacher.classes, student and student.classes
+        labels, run.class_names or corpus.class_names, teacher.classes, student.classes if student else None
     )
     for merge in classes.merges():
         say(f"Read the labels {merge}.")

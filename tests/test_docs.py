@@ -1,0 +1,55 @@
+"""Each page's Python blocks and `hf-distill` commands run, in order, with tiny models under the real names."""
+
+import re
+import shlex
+
+import pytest
+
+from hf_distill.cli import main
+from tests import tiny
+
+BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
+
+
+def steps(page):
+    for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if language == "python":
+            yield compile(code, page.name, "exec")
+        else:
+            commands = (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines())
+            yield from (words[1:] for words in commands if words[:1] == ["hf-distill"])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda page: page.name)
+def test_the_examples_run(page, hub, monkeypatch):
+    monkeypatch.setattr("hf_distill.hardware.usable_cores", lambda: 1)
+    classifier = tiny.model("distilbert", layers=6, classes=["NEGATIVE", "POSITIVE"], spread=0.02)
+    hub.host(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        tiny.save(classifier, "hosted/classifier", tiny.tokenizer(kind="DistilBert")),
+    )
+    for name in ("google-bert/bert-base-uncased", "google-bert/bert-base-chinese"):
+        hub.host(name, tiny.save(tiny.model(layers=4, spread=0.02).base_model, "hosted/base"))
+    rows = [(text, "positive" if label == "good" else "negative") for text, label in tiny.reviews(80)]
+    for path in ("reviews.csv", "data/sst2/train.csv", "data/thucnews/train.csv"):
+        tiny.write_csv(path, rows)
+
+    namespace = {}
+    for step in steps(page):
+        main(step) if isinstance(step, list) else exec(step, namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_benchmark_runs(trained_teacher):
+    flags = ["--teacher", trained_teacher, "--data", tiny.write_csv("a.csv", tiny.reviews(32)), "--rows", "32"]
+    assert "teacher outputs cached" in tiny.python(tiny.ROOT / "benchmarks/fast_path.py", *flags).stdout
