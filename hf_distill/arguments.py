@@ -46,8 +46,6 @@ class DistillationArguments(TrainingArguments):
         self.layer_map = _layer_map(self.layer_map)
         if self.teacher_weights is not None:
             self.teacher_weights = [_number("teacher_weights", each, "of 0 or more") for each in self.teacher_weights]
-        if isinstance(self.teacher_cache, bool):  # YAML reads a bare on or off as a boolean
-            self.teacher_cache = "on" if self.teacher_cache else "off"
         if self.teacher_cache not in ("auto", "on", "off"):
             raise DistillError(f"teacher_cache is {self.teacher_cache!r}. Use 'auto', 'on' or 'off'.")
         if self.max_length is not None and self.max_length < 4:

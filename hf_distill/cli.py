@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,6 @@ from hf_distill import __version__
 from hf_distill.errors import DistillError
 
 TEXTS_AT_A_TIME = 2048
-SHOWN_IN_HELP = {
-    *("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "seed", "bf16"),
-    *("resume_from_checkpoint", "push_to_hub", "hub_model_id", "hub_private_repo"),
-}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,37 +42,12 @@ def errors_as_messages() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def read_flags(argv: Sequence[str] | None = None, **parser_options: Any) -> dict[str, Any]:
-    """The settings for `distill()` that the flags and their --config file give, and no others."""
-    from transformers import HfArgumentParser, TrainingArguments
-
-    from hf_distill.arguments import DistillationArguments
-    from hf_distill.workflows.settings import RunSettings, read_config
-
-    parser = HfArgumentParser(
-        [RunSettings, DistillationArguments],
-        usage="%(prog)s --teacher ID --data PATH_OR_ID --student_layers N --output_dir FOLDER [options]",
-        epilog="Every other field of transformers.TrainingArguments is a flag too.",
-        formatter_class=argparse.HelpFormatter,
-        allow_abbrev=False,
-        **parser_options,
-    )
-    parser.add_argument("--config", help="A YAML or JSON file of these settings, such as a run's config.yaml.")
-    inherited = {each.name for each in fields(TrainingArguments)} - SHOWN_IN_HELP
-    for action in parser._actions:
-        action.default = argparse.SUPPRESS  # so that `distill()` can tell a choice from a default
-        if action.dest in inherited:
-            action.help = argparse.SUPPRESS
-    flags = vars(parser.parse_args(argv))
-    return (read_config(flags.pop("config")) if "config" in flags else {}) | flags
-
-
 def run(argv: Sequence[str]) -> None:
     """Distil a teacher into a student, export it and measure it."""
-    settings = read_flags(argv, prog="hf-distill run", description=run.__doc__)
     from hf_distill.workflows.distill import distill
+    from hf_distill.workflows.flags import read_flags
 
-    distill(**settings)
+    distill(**read_flags(argv, prog="hf-distill run", description=run.__doc__))
 
 
 def export(argv: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
 
 from hf_distill.console import quiet_libraries
 from hf_distill.errors import DistillError, first_line
@@ -45,42 +45,47 @@ def _load(loader: Any, source: str | os.PathLike[str], **options: Any) -> Any:
         ) from error
 
 
-def load_config(source: ModelSource) -> Any:
-    return source.config if isinstance(source, nn.Module) else _load(AutoConfig, source)
-
-
 def load_model(source: ModelSource, model_class: Any, **options: Any) -> Any:
     """Load a Hub id or a folder in fp32, whatever precision it was stored in. A model is returned as it is."""
     if isinstance(source, nn.Module):
         return source
-    return _load(model_class, source, dtype=torch.float32, **options)
+    model = _load(model_class, source, dtype=torch.float32, **options)
+    if snapshot := _cached_snapshot(os.fspath(source)):
+        model.config._commit_hash = snapshot.name  # as transformers 4 does; neither version saves it
+    return model
 
 
 def load_tokenizer(source: ModelSource) -> Any | None:
     """The tokenizer stored beside a model, or None for a model that has none."""
     name = getattr(source, "name_or_path", "") if isinstance(source, nn.Module) else os.fspath(source)
-    if isinstance(source, nn.Module) and not is_stored(name):
-        return None
-    # transformers 5 would make up a tokenizer of special tokens alone for a folder without a vocabulary.
-    if os.path.isdir(name) and not any(Path(name, file).exists() for file in VOCABULARY_FILES):
-        return None
-    return _load(AutoTokenizer, name)
-
-
-def is_stored(name: str) -> bool:
-    """Whether a model's `name_or_path` leads to files on this machine."""
-    return os.path.isdir(name) or hub_revision(name) is not None
-
-
-def hub_revision(name: str) -> str | None:
-    """The commit of `name` in the local Hub cache; None for a folder, or for a name that is not from the Hub."""
-    if not name or os.path.exists(name):
-        return None
     try:
-        cached = try_to_load_from_cache(name, "config.json")
-    except ValueError:
+        tokenizer = _load(AutoTokenizer, name) if name else None
+    except (DistillError, TypeError, AttributeError):  # the last two are how transformers 4 meets a missing vocabulary
+        if any(Path(_cached_snapshot(name) or name, file).exists() for file in VOCABULARY_FILES):
+            raise
         return None
-    return Path(cached).parent.name if isinstance(cached, str) else None
+    # Without a vocabulary, transformers 5 makes up a tokenizer of special tokens alone.
+    return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None
+
+
+def hub_origin(model: Any) -> tuple[str | None, str | None]:
+    """The Hub id and commit that a model was loaded from, each None where it is not known."""
+    name = getattr(model, "name_or_path", "")
+    if os.path.exists(name):
+        return None, None
+    commit, snapshot = getattr(getattr(model, "config", None), "_commit_hash", None), _cached_snapshot(name)
+    if commit is None and snapshot is not None and len(list(snapshot.parent.iterdir())) == 1:
+        commit = snapshot.name
+    return (name if commit or snapshot else None), commit
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    """Where the local Hub cache keeps the main branch of `name`."""
+    try:
+        cached = try_to_load_from_cache(name, "config.json") if name and not os.path.exists(name) else None
+    except ValueError:  # not the form of a Hub id
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def can_download(name: str) -> bool:
@@ -102,19 +107,23 @@ def untrained_weights(model: nn.Module) -> list[str]:
     A loaded model does not remember which those were, so a doubtful one is compared with its checkpoint. One that
     differs from it was fine-tuned after loading, or built from a config, and lacks nothing.
     """
-    if not (isinstance(model, PreTrainedModel) and is_stored(model.name_or_path)):
+    if not (isinstance(model, PreTrainedModel) and model.name_or_path):
         return []
-    weights, body = model.state_dict(), f"{model.base_model_prefix}."
-    if any(value.any() for name, value in weights.items() if name.endswith("bias") and not name.startswith(body)):
-        return []  # a new head's biases are all zero
+    weights = model.state_dict()
+    # Biases start at zero, and training leaves none there.
+    moved = {name: bool(value.any()) for name, value in weights.items() if name.endswith("bias")}
+    in_head = [name for name in moved if not name.startswith(f"{model.base_model_prefix}.")]
+    if in_head and all(moved[name] for name in in_head):
+        return []
     options = {"config": copy.deepcopy(model.config), "dtype": model.dtype, "ignore_mismatched_sizes": True}
     try:
         with quiet_libraries(), torch.random.fork_rng(devices=[]):
             stored, report = type(model).from_pretrained(
                 model.name_or_path, local_files_only=True, output_loading_info=True, **options
             )
-    except OSError:  # a config alone
-        return []
+    except (OSError, ValueError, AttributeError):  # the last is how transformers 4 meets a file that is not cached
+        # The checkpoint is out of reach, as in another cache_dir, so go by the sight of a new head on a trained body.
+        return [name for name in in_head if not moved[name]] if any(moved.values()) else []
     mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     missing = sorted([*report["missing_keys"], *mismatched])
     loaded = {name: value for name, value in stored.state_dict().items() if name not in missing}

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_distill import distill
-from hf_distill.cli import errors_as_messages, read_flags
+from hf_distill.cli import errors_as_messages
 from hf_distill.models import can_download
+from hf_distill.workflows.flags import read_flags
 
 DEFAULTS: dict[str, Any] = {
     "teacher": "google-bert/bert-base-chinese",

@@ -6,7 +6,7 @@ import pytest
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_distill import DistillationArguments, DistillError
-from hf_distill.cli import read_flags
+from hf_distill.workflows.flags import read_flags, write_config
 
 
 def test_defaults_are_the_documented_ones_and_inherited_ones_are_left_alone():
@@ -49,9 +49,23 @@ def test_a_bad_value_is_refused_by_name(setting):
 def test_flags_override_a_config_and_nothing_else_is_set():
     Path("run.yaml").write_text("alpha: 0.5\nlearning_rate: 1e-4\nteacher_cache: off\nseed: 3\n")
     settings = read_flags(["--config", "run.yaml", "--alpha", "0.2", "--bf16", "false", "--no_onnx"])
-    expected = {"alpha": 0.2, "learning_rate": 1e-4, "teacher_cache": False, "seed": 3, "bf16": False, "onnx": False}
+    expected = {"alpha": 0.2, "learning_rate": 1e-4, "teacher_cache": "off", "seed": 3, "bf16": False, "onnx": False}
     assert settings == expected
-    assert DistillationArguments("out", teacher_cache=False).teacher_cache == "off"
+
+
+@pytest.mark.parametrize("name", ["run.yaml", "run.json"])
+def test_a_config_is_read_as_its_flags_would_be(name):
+    yaml = "class_names: [no, yes]\nnotes: My data\nsave_strategy: no\nlayer_map: [[1, 2], [2, 4]]\nthreads: null\n"
+    expected = {"class_names": ["no", "yes"], "notes": ["My data"], "save_strategy": "no", "layer_map": "1:2,2:4"}
+    Path(name).write_text(yaml if name == "run.yaml" else json.dumps(expected | {"layer_map": [[1, 2], [2, 4]]}))
+    assert read_flags(["--config", name]) == expected
+
+
+def test_a_replay_neither_pushes_nor_keeps_what_its_flags_outdate():
+    settings = {"data": "a/b", "student_layers": 3, "notes": ["About a/b."], "onnx": False}
+    write_config(Path("run.yaml"), settings | {"push_to_hub": True, "overwrite": True, "teacher": object()})
+    assert read_flags(["--config", "run.yaml"]) == settings
+    assert read_flags(["--config", "run.yaml", "--student", "c/d"]) == {"data": "a/b", "student": "c/d", "onnx": False}
 
 
 def test_help_shows_our_settings(capsys):

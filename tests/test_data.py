@@ -12,6 +12,7 @@ from hf_distill import DistillError
 from hf_distill.data.labels import check_positions, resolve_classes
 from hf_distill.data.sources import Example, read_corpus
 from hf_distill.data.splits import complete_splits
+from hf_distill.data.tables import read_table
 from hf_distill.tasks import DEFAULT_TASK
 from tests import tiny
 
@@ -46,6 +47,7 @@ def saved(write, name):
         lambda: tiny.write_csv("a.CSV", ROWS, header=("\ufeff Text", "LABEL "), delimiter=";"),
         lambda: tiny.write_csv("a.csv", [(), ("text", "label"), *ROWS, ("", "")], header=("Export of May", "")),
         lambda: tiny.write_csv("a.csv", [(i, *row) for i, row in enumerate(ROWS)], header=("", "review", "mood")),
+        lambda: tiny.write_csv("a.csv", [("text", "label"), *ROWS], header=("Export of May",)),
         lambda: tiny.write_csv("a.tsv", ROWS, delimiter="\t"),
         lambda: written("a.jsonl", "\n".join(json.dumps({"text": t} | ({"label": c} if c else {})) for t, c in ROWS)),
         lambda: saved(as_dataset().to_parquet, "a.parquet"),
@@ -66,6 +68,28 @@ def test_a_hub_data_set_keeps_its_splits_and_class_names(hub):
         corpus = read_corpus(data)
         assert (set(corpus.splits), corpus.class_names) == ({"train", "test"}, ["pos", "neg"])
         assert read(data, "test") == ROWS
+
+
+def test_a_class_label_with_digits_for_names_is_read_by_index():
+    stars = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": ["1", "2", "3"]}).class_encode_column("label")
+    assert read(stars) == [("a", "1"), ("b", "2"), ("c", "3")]
+
+
+def test_a_split_may_come_without_labels_and_other_files_are_named():
+    tiny.write_csv("data/train.csv", [("a",)], header=("text",))
+    for name in ("test", "test_old"):
+        tiny.write_csv(f"data/{name}.csv", [("b", "pos")])
+    assert (read("data"), read("data", "test")) == ([("a", None)], [("b", "pos")])
+    assert read_corpus("data").ignored == ["test_old.csv"]
+
+
+def test_what_the_texts_hold_never_decides_the_separator_and_blank_rows_keep_their_place():
+    texts = ['"open, and never closed', "a, b", "c, d"]
+    assert read(written("a.tsv", "label\ttext\n" + "".join(f"1\t{text}\n" for text in texts))) == [
+        (t, "1") for t in texts
+    ]
+    table = read_table(Path(written("b.csv", 'headline\na; b\n""\nc; d\n')))
+    assert list(table.rows) == [{"headline": "a; b"}, {"headline": ""}, {"headline": "c; d"}]
 
 
 def test_quotes_in_an_unquoted_tsv_are_text():
@@ -99,6 +123,7 @@ def test_columns_and_encodings_can_be_named():
         ("a.csv", "text,label\none,a\ntwo,a\nwell, three,b\n", "line 4: 3 cells"),
         ("a.csv", "text\nplain\nwell, one\nwell, two\n", "line 3: 2 cells"),
         ("a.csv", 'text,label\n"open,a\ntwo,b\n', "line 2: unexpected end"),
+        ("a.csv", "text,gold\n" + "a,\n" * 300 + "b,pos\n", "could be 'gold'"),
         ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
         ("a.jsonl", '{"text": "a"}\n{"text"\n', "line 2 is not JSON"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "multi-label"),
@@ -160,6 +185,16 @@ def test_labels_that_do_not_fit_are_refused(labels, teacher, message):
         resolve_classes(Counter(labels.split()), None, teacher and teacher.split(), None)
 
 
+def test_declared_names_give_the_order_of_a_placeholder_teacher_whatever_the_students():
+    classes = resolve_classes(Counter("ab"), ["a", "b"], ["LABEL_0", "LABEL_1"], ["b", "a"])
+    assert (classes.names, classes.of_teacher) == (["b", "a"], ["a", "b"])
+
+
+def test_a_label_that_no_training_row_has_makes_no_class():
+    with pytest.raises(DistillError, match="'-1', which the training split lacks"):
+        resolve_classes(Counter(["0", "1", "-1"]), None, None, None, in_training=Counter("01"))
+
+
 def test_a_wrong_order_is_told_from_a_weak_teacher():
     random = np.random.default_rng(0)
     gold = random.integers(3, size=300)
@@ -193,6 +228,12 @@ def test_a_given_validation_split_becomes_the_test_set_when_the_test_labels_are_
     splits = split(train=tiny.reviews(100), validation=unseen, test=[("hidden", None)])
     assert [(row.text, row.label) for row in splits.test] == unseen
     assert (len(splits.train) + len(splits.validation), splits.test_is_automatic) == (100, False)
+
+
+def test_test_rows_that_repeat_training_rows_are_counted():
+    rows = tiny.reviews(100)
+    splits = split(train=rows[:90], validation=rows[:5], test=rows[80:])
+    assert splits.notes == ["10 of the 20 test texts occur in the training rows too."]
 
 
 def test_too_few_rows_are_refused():

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -101,6 +102,8 @@ def test_pairs_without_labels_get_agreement_and_no_accuracy(trained_teacher):
     result = distill(trained_teacher, data="data", **QUICK)
     assert result.metrics["int8"].keys() == {"agreement", "size_mb", "latency_ms"}
     assert result.metrics["int8"]["agreement"] > 0.8
+    with pytest.raises(DistillError, match="trained on pairs"):
+        Predictor.from_pretrained(result.student_dir)(["one text"])
 
 
 def test_placeholder_classes_are_printed_and_checked(trained_teacher, capsys):
@@ -149,6 +152,11 @@ def test_two_processes_make_one_run():
         ({"student_layers": 9}, "Cannot cut 9 layers"),
         ({"student_layers": None}, "No student was given"),
         ({"student": "tester/absent"}, "Cannot load 'tester/absent'"),
+        ({"class_names": ["a", "b", "c"]}, "names its classes already"),
+        ({"resume_from_checkpoint": "absent"}, "which is no checkpoint"),
+        ({"metric_for_best_model": "f1"}, "Use one of 'loss', 'accuracy', 'macro_f1'"),
+        ({"metric": SimpleNamespace(name="f1", compute=lambda **_: 1 / 0)}, "'f1' cannot score 3 classes"),
+        ({"per_device_train_batch_size": 0}, "Use a number above 0"),
         ({"temprature": 2}, "Did you mean 'temperature'"),
         ({"lr_scheduler_type": "wavy"}, "transformers refuses"),
         ({"output_dir": "reviews.csv/run"}, "Cannot make the folder"),

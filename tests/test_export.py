@@ -116,8 +116,13 @@ def test_a_hub_model_with_an_overridden_tokenizer_and_weights_past_the_single_fi
     with pytest.raises(DistillError, match="give output_dir"):
         export_onnx("tester/foreign")
 
+    with pytest.raises(DistillError, match="another model's weights"):
+        export_onnx("tester/foreign", folder)
+    tiny.model(classes=["stale", "names"]).config.save_pretrained("out")
+
     export_onnx("tester/foreign", "out")
 
+    assert "stale" not in Path("out/config.json").read_text()
     assert Path("out/onnx/model.onnx_data").exists()
     served = Predictor.from_pretrained("out", quantized=False).logits(["THE Film"])
     np.testing.assert_allclose(served, torch_logits(folder, ["the film"]), atol=5e-3)

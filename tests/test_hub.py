@@ -55,11 +55,12 @@ def test_a_push_holds_the_students_files_and_nothing_else(hub):
     assert lineage["versions"]["transformers"] == transformers.__version__
     assert Predictor.from_pretrained("tester/small")(["the film"])[0]["label"] in tiny.CLASSES
 
-    trainer.push_to_hub(onnx=False, blocking=False).result()
+    trainer.push_to_hub(onnx=False, blocking=False, tags="news", license="mit", tasks="text-classification").result()
 
     assert pushed.files.keys() == STUDENT
     card = ModelCard(pushed.files["README.md"].decode())
-    assert card.data.base_model == "tester/big"
+    assert (card.data.base_model, card.data.license) == ("tester/big", "mit")
+    assert card.data.tags == ["hf_distill", "distillation", "news"]
     assert all(text in card.text for text in ("| temperature | 3.0 |", "| alpha | 0.7 |", 'model="tester/small"'))
 
 
@@ -71,6 +72,27 @@ def test_pushes_during_training_are_staged_too_and_public_is_a_choice(hub):
     assert len(pushed.uploads) == 2
     assert all(upload <= STUDENT for upload in pushed.uploads)
     assert safetensors.torch.load(pushed.files["model.safetensors"]).keys() == tiny.model().state_dict().keys()
+
+
+def test_a_failed_push_neither_ends_the_training_nor_loses_the_student(hub, caplog):
+    hub.refused_paths = "commit"
+    trainer = tiny.trained(push_to_hub=True, save_strategy="epoch", num_train_epochs=3)
+    assert trainer.state.global_step == 3
+    assert "training goes on" in caplog.text
+    with pytest.raises(DistillError, match="upload to 'tester/out' failed"):
+        trainer.push_to_hub(onnx=False)
+    assert Path("out/model.safetensors").exists()
+
+
+def test_the_revision_is_the_one_that_was_loaded_or_unknown(hub):
+    hub.host("tester/moving", tiny.save(tiny.teacher(), "first"))
+    old = transformers.AutoModelForSequenceClassification.from_pretrained("tester/moving")
+    first, second = (
+        hub.repositories["tester/moving"].sha,
+        hub.host("tester/moving", tiny.save(tiny.model(), "next")).sha,
+    )
+    new, before = (tiny.trainer(teacher_model=each).lineage()["teachers"][0] for each in ("tester/moving", old))
+    assert (new["revision"], before["revision"]) == (second, None if TRANSFORMERS_5 else first)
 
 
 def test_a_run_pushes_once_and_a_failed_push_can_be_retried(hub):

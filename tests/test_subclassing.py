@@ -95,4 +95,7 @@ def test_replacing_compute_loss_with_a_batch_mean_works_as_in_the_stock_trainer(
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             return (model(**inputs).logits - self.teacher_model(**inputs).logits).square().sum(-1).mean()
 
-    assert tiny.distance(tiny.trained(Tutorial, **SPLIT), tiny.trained(LogitMatching, alpha=1)) < 1e-6
+    data = tiny.dataset().add_column("length", [1] * 16)
+    assert (
+        tiny.distance(tiny.trained(Tutorial, train_dataset=data, **SPLIT), tiny.trained(LogitMatching, alpha=1)) < 1e-6
+    )

@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from hf_distill import DistillError
 from hf_distill.features.alignment import align_tokens
@@ -61,6 +64,28 @@ def test_a_checkpoint_without_its_head_is_refused_until_it_is_fine_tuned(archite
     assert tiny.loss(tiny.trainer(teacher_model=loaded)) > 0
 
 
+def test_a_new_last_layer_on_a_trained_head_is_refused():
+    trained = tiny.trained(model=tiny.model("distilbert"), teacher_model=None).model
+    options = {"num_labels": 4, "ignore_mismatched_sizes": True}
+    resized = AutoModelForSequenceClassification.from_pretrained(tiny.save(trained, "three"), **options)
+    with pytest.raises(DistillError, match="predictions are random"):
+        tiny.trainer(model=tiny.model(classes=4), teacher_model=resized)
+
+
+def test_a_headless_teacher_from_another_cache_is_refused(hub, trained_teacher):
+    hub.host("tester/body", tiny.save(AutoModel.from_pretrained(trained_teacher), "body"))
+    teacher = AutoModelForSequenceClassification.from_pretrained("tester/body", cache_dir="cache", num_labels=3)
+    with pytest.raises(DistillError, match="predictions are random"):
+        tiny.trainer(teacher_model=teacher)
+
+
+def test_a_teacher_stored_without_a_tokenizer_reads_the_students_ids(hub):
+    tiny.teacher().save_pretrained("bare")
+    hub.host("tester/bare", Path("bare"))
+    for teacher in ("bare", "tester/bare"):
+        assert tiny.loss(tiny.trainer(teacher_model=teacher)) == pytest.approx(tiny.loss(tiny.trainer()), abs=1e-6)
+
+
 def test_a_head_of_another_size_is_refused_and_a_model_built_from_a_stored_config_is_not():
     folder = tiny.save(tiny.model(classes=2), "binary")
     resized = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3, ignore_mismatched_sizes=True)
@@ -94,7 +119,24 @@ def test_a_teacher_with_another_tokenizer_reads_the_text_through_its_own(pairs, 
     torch.testing.assert_close(seen_by_the_loss(trainer).logits, expected)
     assert not torch.allclose(expected, run_alone(tiny.teacher(), tiny.tokenizer(), data).logits, atol=1e-2)
     trainer.train()
+    trainer.save_model("student")
+    assert Tokenizer.from_file("student/tokenizer.json").truncation is None
     assert trainer.evaluate(data.remove_columns("text"))["eval_loss"] > 0
+
+
+def test_a_collator_that_tokenizes_works_beside_another_tokenizer():
+    def collate(rows):
+        batch = tiny.tokenizer()([row["text"] for row in rows], padding=True, return_tensors="pt")
+        return {**batch, "labels": torch.tensor([row["labels"] for row in rows])}
+
+    shared = {"teacher_processing_class": swapped_tokenizer(), "hidden_weight": 1}
+    raw = {"train_dataset": tiny.dataset().select_columns(["text", "labels"]), "data_collator": collate}
+    assert tiny.distance(tiny.trained(text_column="text", **raw, **shared), tiny.trained(**shared)) < 1e-6
+
+
+def test_naming_one_column_of_a_pair_is_refused():
+    with pytest.raises(DistillError, match="Set text_pair_column too"):
+        tiny.trainer(train_dataset=tiny.dataset(pairs=True), text_column="text")
 
 
 def test_a_tokenizer_that_differs_only_in_case_is_another_tokenizer():

@@ -25,6 +25,10 @@ def logits_of(model, texts):
         return model.eval()(**tiny.tokenizer()(list(texts), padding=True, return_tensors="pt")).logits
 
 
+def with_classes(names):
+    return tiny.dataset().cast_column("labels", ClassLabel(names=names))
+
+
 def with_old_key_names(folder):
     """As in bert-base-uncased, whose LayerNorm weights are stored as gamma and beta."""
     path = tiny.save(tiny.model(dropout=0.1), folder) / "model.safetensors"
@@ -102,6 +106,17 @@ def test_resuming_towards_another_target_is_refused(change, message):
         tiny.trainer(num_train_epochs=2, **change()).train(resume_from_checkpoint=True)
 
 
+def test_a_run_whose_callback_schedules_the_temperature_resumes():
+    class Cooling(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, *_, **__):
+            args.temperature = 3.0 - state.global_step
+
+    whole = tiny.trained(callbacks=[Cooling()], num_train_epochs=3, save_strategy="epoch")
+    resumed = tiny.trainer(callbacks=[Cooling()], num_train_epochs=3)
+    resumed.train("out/checkpoint-2")
+    assert tiny.distance(whole, resumed) == 0
+
+
 def test_early_stopping_ends_on_the_best_checkpoint():
     scores = iter([0.5, 0.9, 0.4, 0.3, 1.0])
     trainer = tiny.trained(
@@ -176,13 +191,16 @@ def test_a_folder_stored_in_half_precision_is_loaded_in_fp32():
         (lambda: {"train_dataset": tiny.dataset().remove_columns("labels"), "alpha": 0}, "gold labels alone"),
         (lambda: {"train_dataset": tiny.dataset().remove_columns("labels").rename_column("text", "label")}, "text or"),
         (
-            lambda: {"train_dataset": tiny.dataset().cast_column("labels", ClassLabel(names=tiny.CLASSES[::-1]))},
+            lambda: {"train_dataset": with_classes(tiny.CLASSES[::-1])},
             "renum",
         ),
         (lambda: {"data_collator": DataCollatorWithFlattening()}, "not one that packs"),
         (lambda: {"model": tiny.model(classes=1)}, "num_labels=1"),
         (lambda: {"model": tiny.model(problem_type="multi_label_classification")}, "does not support"),
         (lambda: {"hidden_weight": 1, "layer_map": [(1, 5)]}, "teacher has no layer 5"),
+        (lambda: {"model": tiny.model(classes=3), "train_dataset": with_classes(["GOOD", "FINE", "BAD"])}, "renumber"),
+        (lambda: {"label_names": ["gold"]}, "label_names"),
+        (lambda: {"teacher_cache_dir": str(tiny.write_csv("file", []) / "cache")}, "another teacher_cache_dir"),
         (lambda: {"model": "./nowhere"}, "Cannot load './nowhere'"),
     ],
 )

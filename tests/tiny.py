@@ -1,5 +1,6 @@
 """Tiny models, data and trainers."""
 
+import copy
 import csv
 import os
 import random
@@ -25,8 +26,12 @@ VOCABULARY += [*"bcdefghijklmnopqrstuvwxyz.,!", *(f"##{letter}" for letter in "a
 ARCHITECTURES = ["bert", "roberta", "xlm-roberta", "distilbert", "deberta-v2", "electra", "modernbert"]
 
 
-@cache
 def tokenizer(vocabulary=tuple(VOCABULARY), kind="Bert", **options):
+    return copy.deepcopy(_tokenizer(vocabulary, kind, **options))
+
+
+@cache
+def _tokenizer(vocabulary, kind, **options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "vocab.txt").write_text("\n".join(vocabulary), encoding="utf-8")
         if kind != "Bert":

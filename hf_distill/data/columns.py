@@ -66,40 +66,48 @@ def find_texts(table: Table, text: str | None, pair: str | None, label: str | No
     return (candidates[0], *second)
 
 
-def find_columns(table: Table, text: str | None, pair: str | None, label: str | None) -> Columns:
-    label = named_column(table, label, "label_column") if label else None
-    texts = find_texts(table, text, pair, label)
+def find_label(tables: Sequence[Table], texts: Sequence[str], label: str | None) -> str | None:
+    """The column of labels in the first table that has one. Texts to learn from may come without, and tests with."""
     if label:
-        return Columns(texts, label)
-    rows, others = table.peek(), _informative(column for column in table.columns if column not in texts)
+        return named_column(
+            next((each for each in tables if matching_column(each, label)), tables[0]), label, "label_column"
+        )
+    for table in tables:
+        if others := _informative(column for column in table.columns if _plain(column) not in map(_plain, texts)):
+            return _choose_label(table, others)
+    return None
+
+
+def _choose_label(table: Table, others: Sequence[str]) -> str:
+    rows = table.peek()
     candidates = (
         [column for column in others if _plain(column) == "label"]
         or [column for column in others if _plain(column) in LABEL_NAMES or column in table.class_names]
         or [column for column in others if _repeats(rows, column)]
     )
-    # A file whose other columns do not look like labels may still hold them; training without would waste them.
-    unused = [column for column in others if any(not is_blank(row.get(column)) for row in rows)]
-    if len(candidates) > 1 or (unused and not candidates):
+    if len(candidates) != 1:
         raise DistillError(
-            f"Cannot tell which column of {table.name} holds the labels: it could be {listed(candidates or unused)}. "
+            f"Cannot tell which column of {table.name} holds the labels: it could be {listed(candidates or others)}. "
             "Name it with --label_column, or pass --label_column none to use no labels."
         )
-    if candidates and any(str(row.get(candidates[0])).strip() == candidates[0] for row in rows):
+    if any(str(row.get(candidates[0])).strip() == candidates[0] for row in rows):
         raise DistillError(
             f"{table.name} seems to have no header, or to repeat it: {candidates[0]!r} heads the labels and is one of "
             "them too. Start the file with one row of column names, or confirm the column with --label_column."
         )
-    return Columns(texts, candidates[0] if candidates else None)
+    return candidates[0]
+
+
+def matching_column(table: Table, name: str) -> str | None:
+    """The column of this name. Case, spaces and punctuation are ignored where that leaves one match."""
+    matches = [column for column in table.columns if name and _plain(column) == _plain(name)]
+    return name if name in table.columns else matches[0] if len(matches) == 1 else None
 
 
 def named_column(table: Table, name: str, setting: str) -> str:
-    """The column of this name. Case, spaces and punctuation are ignored where that leaves one match."""
-    matches = (
-        [name] if name in table.columns else [column for column in table.columns if _plain(column) == _plain(name)]
-    )
-    if len(matches) != 1:
+    if (column := matching_column(table, name)) is None:
         raise DistillError(f"{table.name} has no column {name!r}. Set --{setting} to one of {listed(table.columns)}.")
-    return matches[0]
+    return column
 
 
 def _plain(name: str) -> str:

@@ -18,6 +18,8 @@ class Classes:
     names: list[str]
     numbers: Mapping[str, int]
     """For each spelling of a label in the data, its position in `names`."""
+    of_teacher: list[str]
+    """What the teacher's outputs mean, in its own order."""
     by_position: bool
     """Whether nothing but position ties the labels to the teacher's outputs."""
 
@@ -32,7 +34,11 @@ class Classes:
 
 
 def resolve_classes(
-    labels: Counter[str], declared: Sequence[str] | None, teacher: Sequence[str] | None, student: Sequence[str] | None
+    labels: Counter[str],
+    declared: Sequence[str] | None,
+    teacher: Sequence[str] | None,
+    student: Sequence[str] | None,
+    in_training: Counter[str] | None = None,
 ) -> Classes:
     """A trained head keeps its classes and their order, so that its weights keep their meaning.
 
@@ -41,6 +47,7 @@ def resolve_classes(
         declared: The names that the user or a `ClassLabel` column gives, in order.
         teacher: The classes of the teacher's head, or None if it has to be trained.
         student: The same for the student.
+        in_training: The labels that new classes are made from, if not all.
     """
     named = [list(names) for names in (student, teacher) if names and not are_placeholders(names)]
     if named:
@@ -50,7 +57,7 @@ def resolve_classes(
     elif teacher and all(_position(label, len(teacher)) is not None for label in labels):
         names = list(teacher)
     else:
-        names = _names_in(labels)
+        names = _names_in(in_training or labels)
     if len(names) < 2 or (len(names) > 20 and teacher is None and not declared and len(names) > labels.total() / 2):
         raise DistillError(
             f"The labels make {len(names)} class(es) in {labels.total()} labelled rows ({listed(names, 5)}). A teacher "
@@ -61,7 +68,8 @@ def resolve_classes(
             f"The teacher has {len(teacher)} unnamed classes, but the data has {len(names)} ({listed(names)}). "
             "List all the teacher's classes, in its order, with --class_names."
         )
-    class_order(names, teacher)
+    of_teacher = names if teacher is None else list(teacher if teacher in named else declared or names)
+    class_order(names, of_teacher)
 
     numbers = {label: find_class(label, names) for label in labels}
     by_name = None not in numbers.values()
@@ -70,11 +78,13 @@ def resolve_classes(
         numbers = numbers if any(each is not None for each in numbers.values()) else positions
     if strays := [label for label, number in numbers.items() if number is None]:
         raise DistillError(
-            f"The data has the label(s) {listed(strays)}, which the {'teacher' if teacher else 'list of classes'} "
+            f"The data has the label(s) {listed(strays)}, which the {'teacher' if teacher else 'training split'} "
             f"lacks: its classes are {listed(names)}. Rename those labels, or leave their cells empty."
         )
     by_position = teacher is not None and (are_placeholders(teacher) or not by_name)
-    return Classes(names, {label: number for label, number in numbers.items() if number is not None}, by_position)
+    return Classes(
+        names, {label: number for label, number in numbers.items() if number is not None}, of_teacher, by_position
+    )
 
 
 def check_positions(predicted: NDArray[Any], gold: NDArray[Any], names: Sequence[str]) -> None:

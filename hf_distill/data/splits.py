@@ -56,6 +56,9 @@ def complete_splits(given: Mapping[str, list[Example]], classes: Classes) -> Spl
             f"{len(scored)} usable rows leave none for the {empty[0]} split. Add rows (hundreds at the least, for a "
             "useful student), or give a folder of train, validation and test files."
         )
+    learnt = {key for key in keys if key not in held_out}
+    if repeated := sum(_key(row.text) in learnt for row in splits["test"]):
+        notes.append(f"{repeated:,} of the {len(splits['test']):,} test texts occur in the training rows too.")
     return Splits(splits["train"], splits["validation"], splits["test"], "test" in missing.values(), notes)
 
 

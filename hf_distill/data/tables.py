@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -13,7 +13,6 @@ from hf_distill.errors import DistillError, first_line, listed
 Row = Mapping[str, Any]
 
 TEXT_NAMES = ("text", "sentence")
-SEPARATORS = ",\t;|"
 ROWS_INSPECTED = 200
 LONGEST_CELL = 10_000_000
 
@@ -54,34 +53,36 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 
 def _read_delimited(path: Path, encoding: str) -> Table:
     csv.field_size_limit(LONGEST_CELL)
-    sample = list(islice(_lines(path, encoding), ROWS_INSPECTED))
-    # A file of one column has no separator to go by, and a comma in its texts must not be taken for one.
-    one_column = bool(sample) and sample[0].strip().strip('"').casefold() in TEXT_NAMES
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    separator = usual if one_column else max(usual + SEPARATORS, key=lambda separator: _fit(sample, separator))
-    width = 1 if one_column else _fit(sample, separator)[1]
-    quoted = separator != "\t" or _follows_quoting(_lines(path, encoding), width)
-    records = _records(path, _lines(path, encoding), separator, quoted)
-    header = next((cells for _, cells in records if _is_header(cells, width)), None)
-    if header is None:
-        raise DistillError(f"{path.name} has no header. Start it with a row of column names, such as text,label.")
-    columns = [cell.strip() or f"column {number}" for number, cell in enumerate(header, 1)]
+    separators = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
+    number, separator, header = _find_header(path, _lines(path, encoding), separators)
+    columns = [cell.strip() or f"column {position}" for position, cell in enumerate(header, 1)]
     if repeated := {name for name in columns if columns.count(name) > 1}:
         raise DistillError(f"{path.name} has two columns named {min(repeated)!r}. Rename one of them.")
-    return Table(path.name, columns, _rows(path, records, columns, separator))
+    quoted = separator != "\t" or _follows_quoting(_lines(path, encoding), len(columns))
+    lines = islice(_lines(path, encoding), number, None)
+    return Table(path.name, columns, _rows(path, lines, number, columns, separator, quoted))
 
 
-def _fit(sample: Sequence[str], separator: str) -> tuple[int, int]:
-    """How many rows this separator splits into the commonest number of cells, and that number."""
-    widths = [len(cells) for cells in csv.reader(sample, delimiter=separator) if any(cells)]
-    width = max(set(widths), key=lambda width: (widths.count(width), width), default=1)
-    return (widths.count(width) if width > 1 else 0), width
-
-
-def _is_header(cells: Sequence[str], width: int) -> bool:
-    """A title above the table fills one cell at most. So does the header of one column beside an unnamed index."""
-    filled = [cell for cell in cells if cell.strip()]
-    return len(filled) >= min(2, width) or (len(cells) == 2 and not cells[0].strip())
+def _find_header(path: Path, lines: Iterable[str], separators: str) -> tuple[int, str, list[str]]:
+    """The header's line number, separator and cells. The header alone decides the separator; texts may hold any."""
+    above: list[tuple[int, str, list[str]]] = []
+    for number, line in enumerate(islice(lines, ROWS_INSPECTED), 1):
+        splits = {separator: next(csv.reader([line], delimiter=separator)) for separator in separators}
+        separator = max(splits, key=lambda separator: len(splits[separator]))
+        cells = splits[separator]
+        filled = [cell.strip().casefold() for cell in cells if cell.strip()]
+        if len(filled) > 1:
+            # Lines of one cell above are titles if a spreadsheet padded them, or if this line is plainly a header.
+            # Otherwise the first of them heads a table of one column.
+            padded = all(len(title) == len(cells) and title[0] for _, _, title in above)
+            if padded or {*TEXT_NAMES, "label"} & set(filled):
+                return number, separator, cells
+            break
+        if filled:
+            above.append((number, separator, cells))
+    if not above:
+        raise DistillError(f"{path.name} has no header. Start it with a row of column names, such as text,label.")
+    return above[0]
 
 
 def _follows_quoting(lines: Iterable[str], width: int) -> bool:
@@ -93,29 +94,33 @@ def _follows_quoting(lines: Iterable[str], width: int) -> bool:
         return False
 
 
-def _records(path: Path, lines: Iterable[str], separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)  # type: ignore[arg-type]
-    start = 1
+def _rows(
+    path: Path, lines: Iterable[str], skipped: int, columns: list[str], separator: str, quoted: bool
+) -> Iterator[Row]:
+    """Rows without content are kept, so that `predict` stays in step with its input."""
+    reader = csv.reader(
+        lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=True,
+    )
+    line = skipped + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield start, cells
-            start = reader.line_num + 1
+            if any(cell.strip() for cell in cells[len(columns) :]):
+                raise DistillError(
+                    f"{path.name}, line {line}: {len(cells)} cells under a header of {len(columns)} "
+                    f"({listed(columns)}). Put quotes around a text that holds {separator!r}, "
+                    "and remove any title above the header."
+                )
+            if cells or len(columns) == 1:
+                yield dict(zip(columns, cells))
+            line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise DistillError(
-            f"{path.name}, line {start}: {error}. Close each quoted cell, and write a quote inside it twice."
+            f"{path.name}, line {line}: {error}. Close each quoted cell, and write a quote inside it twice."
         ) from error
-
-
-def _rows(path: Path, records: Iterable[tuple[int, list[str]]], columns: list[str], separator: str) -> Iterator[Row]:
-    for line, cells in records:
-        if any(cell.strip() for cell in cells[len(columns) :]):
-            raise DistillError(
-                f"{path.name}, line {line}: {len(cells)} cells under a header of {len(columns)} ({listed(columns)}). "
-                f"Put quotes around a text that holds {separator!r}."
-            )
-        yield dict(zip(columns, cells))
 
 
 def _read_json_lines(path: Path, encoding: str) -> Table:

@@ -1,5 +1,6 @@
 """`export_onnx`: from a transformers folder to verified fp32 and int8 ONNX files."""
 
+import copy
 import io
 import json
 import os
@@ -64,26 +65,30 @@ def export_onnx(
     if not overwrite and any((folder / name).exists() for name in (FP32_FILE, INT8_FILE)):
         raise DistillError(f"{folder / ONNX_FOLDER} holds an export already. Pass overwrite to replace it.")
 
+    elsewhere = folder.resolve() != Path(model).resolve()
+    if elsewhere and any(any(folder.glob(pattern)) for pattern in (*WEIGHT_FILES, "pytorch_model*.bin")):
+        raise DistillError(f"{folder} holds another model's weights. Export to a folder of its own.")
+
     with quiet_libraries():
         network, tokenizer = _load(model)
+        pristine = copy.deepcopy(tokenizer)  # one that has been used saves its last truncation
         manifest = read_manifest(folder)
-        trained_length = read_manifest(Path(model)).get("settings", {}).get("max_length")
-        serving = _serving_settings(network, tokenizer, max_length or trained_length)
+        serving = _serving_settings(network, tokenizer, max_length, read_manifest(Path(model)))
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
             staging = Path(temporary)
             _write_graphs(network, tokenizer, staging)
-            tokenizer.backend_tokenizer.save(str(staging / TOKENIZER_FILE))
+            pristine.backend_tokenizer.save(str(staging / TOKENIZER_FILE))
             write_manifest(staging, {"serving": serving})
             verify(staging, network, tokenizer)
             # tokenizer_config.json can override tokenizer.json, and only then does serving need a file of its own.
-            if _same_tokenizer(staging / TOKENIZER_FILE, folder / "tokenizer.json"):
+            if not elsewhere and _same_tokenizer(staging / TOKENIZER_FILE, folder / "tokenizer.json"):
                 (staging / TOKENIZER_FILE).unlink()
                 serving["tokenizer"] = "tokenizer.json"
             _move_export(staging, folder)
-        if not (folder / "config.json").exists():  # Optimum loads the graphs through these
+        if elsewhere:  # Optimum loads the graphs through these
             network.config.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+            pristine.save_pretrained(folder)
     write_manifest(folder, manifest | {"serving": serving | {"exported_from": _source_fingerprint(folder)}})
     if "teachers" in manifest:
         write_card(folder)
@@ -120,12 +125,13 @@ def _load(source: str | os.PathLike[str]) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def _serving_settings(model: Any, tokenizer: Any, max_length: int | None) -> dict[str, Any]:
+def _serving_settings(model: Any, tokenizer: Any, max_length: int | None, training: dict[str, Any]) -> dict[str, Any]:
     return {
         "decoder": task_of(model, "model").name,
         "labels": class_names(model),
         "tokenizer": TOKENIZER_FILE,
-        "max_length": length_limit(model, tokenizer, max_length),
+        "max_length": length_limit(model, tokenizer, max_length or training.get("settings", {}).get("max_length")),
+        "pairs": training.get("data", {}).get("pairs", False),
         "truncation_side": tokenizer.truncation_side,
         "padding_side": tokenizer.padding_side,
         "pad_token_id": tokenizer.pad_token_id,
@@ -133,14 +139,18 @@ def _serving_settings(model: Any, tokenizer: Any, max_length: int | None) -> dic
     }
 
 
-def _write_graphs(model: Any, tokenizer: Any, staging: Path) -> None:
+def export_backend() -> Any:
     try:
-        backend = import_module(f"hf_distill.deploy.{EXPORT_BACKEND}")
+        return import_module(f"hf_distill.deploy.{EXPORT_BACKEND}")
     except ImportError as error:
         raise DistillError(
             f"The exporter cannot be imported ({error}). With transformers 4, install hf_distill with its [optimum] "
             "extra; otherwise upgrade transformers."
         ) from error
+
+
+def _write_graphs(model: Any, tokenizer: Any, staging: Path) -> None:
+    backend = export_backend()
     texts = list(SAMPLE_TEXTS[:3])
     encoded = tokenizer(texts, padding=True, truncation=True, max_length=length_limit(model, tokenizer, 11))
     sample = only(encoded.convert_to_tensors("pt"), input_names(model))

@@ -9,14 +9,14 @@ import numpy as np
 from hf_distill.errors import DistillError, first_line
 from hf_distill.inference import TorchPredictor
 from hf_distill.serving.predictor import Predictor, Text
-from hf_distill.serving.samples import SAMPLE_TEXTS
+from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
 
 TOLERANCE = 1e-4
 
 # None has the shape that the exporter traced. The long text reaches past sliding windows, and gets truncated.
 BATCHES: tuple[Sequence[Text], ...] = (
     SAMPLE_TEXTS,
-    list(zip(SAMPLE_TEXTS, SAMPLE_TEXTS[2:])),
+    SAMPLE_PAIRS,
     SAMPLE_TEXTS[:1],
     [" ".join(SAMPLE_TEXTS * 5), SAMPLE_TEXTS[1]],
 )

@@ -11,6 +11,8 @@ from hf_distill.results import result_rows
 from hf_distill.serving.manifest import read_manifest
 
 CARD = "README.md"
+CARD_KEYWORDS = {"language": "language", "license": "license", "tags": "tags", "dataset_tags": "datasets"}
+"""The Trainer's keywords for a card, and the field of its metadata that each sets."""
 SIGNATURE = "<!-- Written by hf_distill. Remove this line to keep your edits when the model is saved again. -->"
 
 
@@ -26,7 +28,10 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
     metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": run["task"]}
     if bases := [model["name"] for model in teachers or [student] if model["name"]]:
         metadata["base_model"] = bases[0] if len(bases) == 1 else bases
-    metadata["tags"] = ["hf_distill", *["distillation"] * bool(teachers), *["onnx"] * ("serving" in run)]
+    metadata |= {CARD_KEYWORDS[name]: value for name, value in run.get("card", {}).items()}
+    tags = metadata.get("tags", [])
+    ours = {"hf_distill": True, "distillation": teachers, "onnx": "serving" in run}
+    metadata["tags"] = [*(tag for tag, holds in ours.items() if holds), *([tags] if isinstance(tags, str) else tags)]
     yield f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n{SIGNATURE}"
 
     yield f"# {_escape(repo_id or ('Distilled student' if teachers else 'Fine-tuned model'))}"
@@ -49,11 +54,12 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
         )
 
     yield "## Use"
+    text = '{"text": "first", "text_pair": "second"}' if run["data"].get("pairs") else '"text"'
     location = repo_id or "path/to/this/folder"
-    yield f'```python\nfrom transformers import pipeline\n\npipeline("{run["task"]}", model="{location}")("text")\n```'
+    yield f'```python\nfrom transformers import pipeline\n\npipeline("{run["task"]}", model="{location}")({text})\n```'
     if "serving" in run:
         yield "The int8 ONNX model runs without torch:"
-        yield f'```python\nfrom hf_distill import Predictor\n\nPredictor.from_pretrained("{location}")(["text"])\n```'
+        yield f'```python\nfrom hf_distill import Predictor\n\nPredictor.from_pretrained("{location}")([{text}])\n```'
 
     yield "## Training"
     settings = {**run["settings"], "seed": run["seed"], "training rows": run["data"]["rows"]}

@@ -13,7 +13,7 @@ import xxhash
 from hf_distill import __version__
 from hf_distill.classes import class_names
 from hf_distill.errors import DistillError
-from hf_distill.models import hub_revision
+from hf_distill.models import hub_origin
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks.base import Task
 
@@ -69,8 +69,7 @@ def origin(model: Any) -> dict[str, Any]:
                 "revision": manifest["student"]["revision"],
                 "fine_tuned": True,
             }
-    revision = hub_revision(name)
-    return {"name": name if revision else None, "revision": revision}
+    return dict(zip(("name", "revision"), hub_origin(model)))
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from functools import partial
 
 from hf_distill.errors import DistillError
 from hf_distill.serving.predictor import Predictor, Text
-from hf_distill.serving.samples import SAMPLE_TEXTS
+from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
 from hf_distill.serving.timing import graph_megabytes, time_calls
 
 
@@ -18,8 +18,9 @@ def bench_rows(
     rows = [["Model", "Size (MB)", "Batch", "p50 (ms)", "p95 (ms)", "Texts/s"]]
     for name, quantized in (("fp32", False), ("int8", True)):
         predictor = Predictor.from_pretrained(model, quantized, threads=threads)
+        samples = SAMPLE_PAIRS if predictor.settings["pairs"] else SAMPLE_TEXTS
         for size in batch_sizes:
-            timing = time_calls(partial(predictor, batch_size=size), texts or SAMPLE_TEXTS, size, calls)
+            timing = time_calls(partial(predictor, batch_size=size), texts or samples, size, calls)
             figures = [f"{timing.p50_ms:.2f}", f"{timing.p95_ms:.2f}", f"{timing.texts_per_second:.0f}"]
             rows.append([name, f"{graph_megabytes(predictor.path):.1f}", str(size), *figures])
     return rows

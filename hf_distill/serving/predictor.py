@@ -71,6 +71,11 @@ class Predictor:
             raise DistillError(f"top_k is {top_k!r}. Use a number of 1 or more, or None for all classes.")
         alone = isinstance(inputs, str | Mapping)
         texts = [_as_text(each) for each in ([inputs] if alone else inputs)]
+        if self.settings["pairs"] and any(isinstance(text, str) for text in texts):
+            raise DistillError(
+                "This model was trained on pairs, and got a single text. Give two texts for each input; "
+                "in a file, name their columns with --text_column and --text_pair_column."
+            )
         ranked = self.decoder.rank(self.logits(texts, batch_size), self.labels, 1 if top_k == "best" else top_k)
         if top_k == "best":
             return [classes[0] for classes in ranked]

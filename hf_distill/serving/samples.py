@@ -9,3 +9,4 @@ SAMPLE_TEXTS = (
     "A warm, funny and surprisingly moving film about a family that cannot stop arguing, even on holiday.",
     "主队加时赛逆转取胜 NBA季后赛席位仍有悬念",
 )
+SAMPLE_PAIRS = tuple(zip(SAMPLE_TEXTS, SAMPLE_TEXTS[2:]))

@@ -1,5 +1,6 @@
 """From the trainer's arguments to its teacher: load each model, and put its cache and its view in front of it."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 
 from hf_distill.arguments import DistillationArguments
 from hf_distill.classes import class_names, class_order
-from hf_distill.errors import DistillError
+from hf_distill.errors import DistillError, listed
 from hf_distill.models import fingerprint, input_names, length_limit, load_model, load_tokenizer
 from hf_distill.tasks import task_of
 from hf_distill.tasks.base import Task
@@ -106,8 +107,13 @@ def _view(
         _check_vocabulary_sizes(student, model)
     if student_tokenizer is None:
         return SharedTokens()
+    # A fast tokenizer remembers its last truncation and saves it, and the student's is saved with the student.
+    tokenizer, student_tokenizer = copy.deepcopy((tokenizer, student_tokenizer))
     named = tuple(column for column in (args.text_column, args.text_pair_column) if column)
-    columns = named or find_text_columns(examples, student_tokenizer)
+    found = find_text_columns(examples, student_tokenizer)
+    if 0 < len(named) < len(found):
+        raise DistillError(f"The training data holds pairs, made from {listed(found)}. Set text_pair_column too.")
+    columns = named or found
 
     if tokenizer is None or same_tokens(student_tokenizer, tokenizer):
         reads_segments = getattr(getattr(model, "config", None), "type_vocab_size", 0) > 1 and (
@@ -119,7 +125,8 @@ def _view(
         raise DistillError(
             "The teacher's tokenizer differs from the student's, so it must read the text itself, but the training "
             f"data (columns {', '.join(examples[0])}) lacks the text that `input_ids` was made from. Keep the text "
-            "columns when you tokenize, and name them in text_column and text_pair_column if you changed the text."
+            "columns when you tokenize, and name them in text_column and text_pair_column if you changed the text "
+            "or tokenize it in the collator."
         )
     limit = length_limit(model, tokenizer, args.max_length)
     return OwnTokens(f"{TEACHER_PREFIX}{index}.", tokenizer, student_tokenizer, columns or ("text",), limit)

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import xxhash
 
+from hf_distill.errors import DistillError
+
 SUFFIX = ".teacher-cache"
 FREE_BYTES_KEPT = 2 * 10**9
 """The cache must never take the room that the next checkpoint needs."""
@@ -59,8 +61,13 @@ class RowStore:
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection is None:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.path.touch(mode=0o600)  # also marks the file as recently used
+            try:
+                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.path.touch(mode=0o600)  # also marks the file as recently used
+            except OSError as error:
+                raise DistillError(
+                    f"Cannot write the teacher's cache ({error}). Name another teacher_cache_dir, or turn it off."
+                ) from error
             self._connection = sqlite3.connect(self.path, timeout=LOCK_TIMEOUT_SECONDS, check_same_thread=False)
             self._connection.executescript(
                 "PRAGMA page_size = 16384; PRAGMA synchronous = OFF;"

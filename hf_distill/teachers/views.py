@@ -30,9 +30,12 @@ def same_tokens(student: Any, teacher: Any) -> bool:
 
 def find_text_columns(examples: Sequence[Example], tokenizer: Any) -> tuple[str, ...]:
     """The column, or pair of columns, that these examples were tokenized from; empty if it is gone."""
-    candidates = [name for name, value in examples[0].items() if isinstance(value, str)] if examples else []
+    if not examples or "input_ids" not in examples[0]:
+        return ()
+    candidates = [name for name, value in examples[0].items() if isinstance(value, str)]
+    ids = [_real_ids(example) for example in examples]
     for columns in (*permutations(candidates, 1), *permutations(candidates, 2)):
-        if all(_encode(example, columns, tokenizer)["input_ids"] == _real_ids(example) for example in examples):
+        if all(_encode(row, columns, tokenizer, len(own))["input_ids"] == own for row, own in zip(examples, ids)):
             return columns
     return ()
 
@@ -42,9 +45,9 @@ def _real_ids(example: Example) -> list[int]:
     return (ids[torch.as_tensor(example["attention_mask"]).bool()] if "attention_mask" in example else ids).tolist()
 
 
-def _encode(example: Example, columns: Sequence[str], tokenizer: Any) -> Any:
+def _encode(example: Example, columns: Sequence[str], tokenizer: Any, length: int) -> Any:
     texts = [example[column] or "" for column in columns]
-    return tokenizer(*texts, truncation=True, max_length=len(_real_ids(example)))
+    return tokenizer(*texts, truncation=True, max_length=length)
 
 
 @dataclass
@@ -75,18 +78,17 @@ class OwnTokens:
     student_tokenizer: Any
     columns: tuple[str, ...]
     max_length: int
-    aligned: bool = True
 
     def collate(self, examples: Sequence[Example], batch: Batch) -> dict[str, Tensor]:
         texts = [[example[column] or "" for example in examples] for column in self.columns]
         encoded = self.tokenizer(*texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt")
         tensors = dict(encoded)
-        if self.aligned and self.tokenizer.is_fast and self.student_tokenizer.is_fast:
+        if self.tokenizer.is_fast and self.student_tokenizer.is_fast:
             tensors["alignment"] = torch.full_like(batch["input_ids"], UNALIGNED)
             real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
             for row, example in enumerate(examples):
-                student = _encode(example, self.columns, self.student_tokenizer).encodings[0]
-                if len(student) == real[row].sum():  # a collator that crops leaves nothing to align by
+                student = _encode(example, self.columns, self.student_tokenizer, int(real[row].sum())).encodings[0]
+                if len(student) == real[row].sum():  # a collator that adds tokens leaves nothing to align by
                     tensors["alignment"][row, real[row]] = torch.tensor(align_tokens(student, encoded.encodings[row]))
         return {self.prefix + name: tensor for name, tensor in tensors.items()}
 
@@ -112,14 +114,15 @@ class OwnTokens:
 
 @dataclass
 class TeacherCollator:
-    """Wraps the user's collator, which never sees the texts."""
+    """Wraps the user's collator, which sees the texts only if it has to tokenize them."""
 
     collator: Callable[[list[Example]], Batch]
     views: Sequence[OwnTokens]
 
     def __call__(self, examples: list[Example]) -> dict[str, Any]:
         columns = {column for view in self.views for column in view.columns}
-        batch = dict(self.collator([{k: v for k, v in example.items() if k not in columns} for example in examples]))
+        hidden = columns if "input_ids" in examples[0] else ()
+        batch = dict(self.collator([{k: v for k, v in example.items() if k not in hidden} for example in examples]))
         if columns <= examples[0].keys():  # data for evaluation needs no text, as the teacher does not read it
             for view in self.views:
                 batch |= view.collate(examples, batch)

@@ -78,8 +78,8 @@ class LossContext:
         """The hidden states that `layer_map` pairs up."""
         if not self.projections:
             raise DistillError(
-                "A loss reads `layer_pairs`, but no layers are mapped. Set hidden_weight above 0, "
-                "or declare the term in `terms` with reads=['hidden_states']."
+                "A loss reads `layer_pairs`, but no layers are mapped. Have hidden_weight above 0 when `train()` "
+                "starts, or declare the term in `terms` with reads=['hidden_states']."
             )
         return [
             LayerPair(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
@@ -24,6 +24,7 @@ class CountingTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._term_sums: dict[str, Tensor] = {}
         self._steps_summed = 0
+        self._real_rows: Tensor | None = None
         self._eval_totals: dict[str, Any] = defaultdict(float)
         super().__init__(*args, **kwargs)
         # With this off, both versions of the Trainer divide each loss by the number of accumulated batches.
@@ -31,9 +32,9 @@ class CountingTrainer(Trainer):
 
     def unit_masks(self, batch: Batch) -> dict[Unit, Tensor]:
         masks = self.task.unit_masks(batch)
-        if REAL_ROWS not in batch:
+        if (real_rows := batch.get(REAL_ROWS, self._real_rows)) is None:
             return masks
-        return {unit: mask & batch[REAL_ROWS].view(-1, *[1] * (mask.ndim - 1)) for unit, mask in masks.items()}
+        return {unit: mask & real_rows.view(-1, *[1] * (mask.ndim - 1)) for unit, mask in masks.items()}
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """One optimizer step's batches, and for each unit the divisor that makes a batch's sum its share of the mean.
@@ -51,6 +52,16 @@ class CountingTrainer(Trainer):
         counts = self.accelerator.reduce(counts, "sum").clamp(min=1)
         self._steps_summed += 1
         return batches, dict(zip(UNITS, counts / (len(batches) * self.accelerator.num_processes)))
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        # Taken out of the batch, which a subclass's own `compute_loss` may hand to a model as it is.
+        inputs = dict(inputs)
+        inputs.pop(self.args.length_column_name, None)
+        self._real_rows = inputs.pop(REAL_ROWS, None)
+        try:
+            return super().training_step(model, inputs, num_items_in_batch)
+        finally:
+            self._real_rows = None
 
     def mark_real_rows(self, batch: Batch) -> dict[str, Any]:
         state = self.accelerator.gradient_state

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from transformers import DataCollatorWithFlattening
 
-from hf_distill.classes import class_names
+from hf_distill.classes import are_placeholders, class_names, find_class
 from hf_distill.errors import DistillError, listed
 from hf_distill.tasks.base import Task
 
 LABEL_COLUMNS = ("label", "labels")
 
 
-def check_dataset_labels(dataset: Any, student: Any, task: Task, needs_labels: bool) -> None:
+def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], task: Task, needs_labels: bool) -> None:
     """Check the whole column before the first step. Other kinds of data set are checked batch by batch."""
     if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
         return
@@ -35,11 +35,13 @@ def check_dataset_labels(dataset: Any, student: Any, task: Task, needs_labels: b
             "that has no label; `distill()` takes names."
         )
     task.check_labels(torch.tensor(labels), student)
-    in_data, in_student = getattr(dataset.features[column], "names", None), class_names(student)
-    if in_data and in_student and in_data != in_student and sorted(in_data) == sorted(in_student):
+    # A student with placeholders takes the teacher's classes by position, so then those are the ones to agree with.
+    named = [names for names in map(class_names, (student, *teachers)) if names and not are_placeholders(names)]
+    in_data = getattr(dataset.features[column], "names", None)
+    if in_data and named and any(find_class(name, named[0]) not in (None, i) for i, name in enumerate(in_data)):
         raise DistillError(
-            f"The data numbers its classes {listed(in_data)}, and the student {listed(in_student)}. Labels index the "
-            "student's classes: renumber them with `dataset.align_labels_with_mapping(student.config.label2id, ...)`."
+            f"The data numbers its classes {listed(in_data)}, and the model {listed(named[0])}. Labels index the "
+            "student's classes: renumber them with `dataset.align_labels_with_mapping(label2id, ...)`."
         )
 
 

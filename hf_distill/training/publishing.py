@@ -1,18 +1,21 @@
 """What leaves the trainer: checkpoints, the saved student and pushes to the Hub."""
 
+import logging
 import os
 from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import safetensors.torch
 from transformers import Trainer
+from transformers.utils import PushInProgress
 
 from hf_distill.compat import SAVE_OPTIONS
 from hf_distill.deploy.export import drop_stale_export, export_onnx
 from hf_distill.features.projectors import without_projectors
-from hf_distill.hub.card import write_card
+from hf_distill.hub.card import CARD_KEYWORDS, write_card
 from hf_distill.hub.lineage import check_same_run
 from hf_distill.hub.push import create_repository, push_student
 from hf_distill.serving.manifest import read_manifest, write_manifest
@@ -20,6 +23,9 @@ from hf_distill.serving.manifest import read_manifest, write_manifest
 
 class PublishingTrainer(Trainer):
     args: Any
+    provenance: dict[str, Any]
+    """Entries of `distillation.json` that the caller knows better than the trainer."""
+    push_in_progress: Any = None
     _saving_checkpoint = False
 
     def lineage(self) -> dict[str, Any]:
@@ -67,7 +73,6 @@ class PublishingTrainer(Trainer):
             name = self.args.hub_model_id or Path(self.args.output_dir).resolve().name
             private = self.args.hub_private_repo if private is None else private
             self.hub_model_id = create_repository(name, token or self.args.hub_token, private)
-            self.push_in_progress = None
 
     def push_to_hub(
         self,
@@ -78,26 +83,59 @@ class PublishingTrainer(Trainer):
         private: bool | None = None,
         *,
         onnx: bool = True,
+        **card: Any,
     ) -> Any:
-        """Upload the student's own files, with `onnx/` unless `onnx=False`. A new repository is private by default."""
+        """Save the student in `output_dir` and upload its own files, with `onnx/` unless `onnx=False`.
+
+        A new repository is private by default. Of the Trainer's keywords for the card, `language`, `license`, `tags`
+        and `dataset_tags` are used; the card takes the rest from the run itself.
+        """
+        if chosen := {name: card[name] for name in CARD_KEYWORDS if card.get(name)}:
+            self.provenance["card"] = chosen
+        self._save_student(self.args.output_dir)  # first, so that a failed push loses nothing
         if self.hub_model_id is None:
             self.init_hf_repo(token, private)
-        # Staged apart from `output_dir`, which holds the cache and the checkpoints.
-        staging = TemporaryDirectory(prefix="hf_distill_push_")
-        self._saving_checkpoint = False
-        super().save_model(staging.name, _internal_call=True)
-        result = None
-        if self.is_world_process_zero():
-            if onnx:
-                export_onnx(staging.name, max_length=self.args.max_length)
-            token, revision = token or self.args.hub_token, revision or self.args.hub_revision
-            result = push_student(Path(staging.name), str(self.hub_model_id), token, revision, commit_message, blocking)
-        if isinstance(result, Future):
-            result.add_done_callback(lambda _: staging.cleanup())
-        else:
-            staging.cleanup()
-        return result
+        return self._upload(commit_message, blocking, token, revision, onnx)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.args.hub_strategy != "end":
-            self.push_to_hub(f"Training in progress, step {self.state.global_step}", onnx=False)
+        """In the background, and a failure does not end the training."""
+        if self.args.hub_strategy == "end":
+            return
+        if upload := self._upload(f"Training in progress, step {self.state.global_step}", blocking=False):
+            upload.add_done_callback(_warn_of_failure)
+
+    def _upload(
+        self,
+        message: str | None,
+        blocking: bool,
+        token: str | None = None,
+        revision: str | None = None,
+        onnx: bool = False,
+    ) -> Any:
+        # Staged apart from `output_dir`, which holds the cache and the checkpoints.
+        with ExitStack() as cleanup:
+            staging = Path(cleanup.enter_context(TemporaryDirectory(prefix="hf_distill_push_")))
+            self._save_student(staging)
+            if not self.is_world_process_zero():
+                return None
+            if onnx:
+                export_onnx(staging)
+            if self.push_in_progress is not None:
+                self.push_in_progress.wait_until_done()  # or older weights could land on top of these
+            token, revision = token or self.args.hub_token, revision or self.args.hub_revision
+            result = push_student(staging, str(self.hub_model_id), token, revision, message, blocking)
+            if isinstance(result, Future):
+                self.push_in_progress = PushInProgress([result])
+                later = cleanup.pop_all()
+                result.add_done_callback(lambda _: later.close())
+            return result
+
+    def _save_student(self, folder: str | Path) -> None:
+        """`save_model`, without the push that it starts when `push_to_hub` is set."""
+        self._saving_checkpoint = False
+        super().save_model(os.fspath(folder), _internal_call=True)
+
+
+def _warn_of_failure(upload: Future[Any]) -> None:
+    if error := upload.exception():
+        logging.getLogger(__name__).warning("A push during training failed, and training goes on: %s", error)

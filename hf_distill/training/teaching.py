@@ -1,5 +1,6 @@
 """Setting the teachers and projectors beside the student, and running both for a batch."""
 
+import copy
 from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, ClassVar
@@ -64,9 +65,10 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         # Kept from the Trainer, whose scaling for accumulation changes when it sees one.
         self.hard_loss_func = compute_loss_func
         self.task = task_of(self.model, "student")
+        if args.label_names and tuple(args.label_names) != self.task.label_names:
+            raise DistillError(f"label_names is {args.label_names}. Drop it, and name the column of labels 'labels'.")
         self.label_names = list(self.task.label_names)
-        self.provenance: dict[str, Any] = {}
-        """Entries of `distillation.json` that the caller knows better than the trainer."""
+        self.provenance = {}
 
         examples = _first_examples(train_dataset)
         tokenizer = processing_class or getattr(data_collator, "tokenizer", None)
@@ -84,13 +86,13 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         self._teacher_consulted = not self.teachers.models
         self._fit_to_student()
         labels_alone = not self.teachers.models or not (args.alpha or self.projectors or self.terms)
-        check_dataset_labels(train_dataset, self.model, self.task, labels_alone)
+        check_dataset_labels(train_dataset, self.model, self.teachers.models, self.task, labels_alone)
 
     def lineage(self) -> dict[str, Any]:
         if "data" not in self.provenance:
             self.provenance["data"] = describe_data(self.train_dataset)
         teachers = zip(self.teachers.models, self.teachers.fingerprints, self.teachers.weights)
-        return describe_run(self.task, self.model, teachers, self.args, self.state) | self.provenance
+        return describe_run(self.task, self.model, teachers, self._starting_args, self.state) | self.provenance
 
     def student_inputs(self, batch: Batch) -> dict[str, Any]:
         ours = (*self.label_names, REAL_ROWS, self.args.length_column_name)
@@ -128,12 +130,13 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
 
     def _fit_to_student(self) -> None:
         """Prepare all that depends on the student, which `model_init` replaces, or on settings that a search sets."""
+        self._starting_args = copy.copy(self.args)  # what is recorded, though a callback may go on to change them
+        student: Any = self.accelerator.unwrap_model(self.model)
         declared = any(HIDDEN in (term.reads or ()) for term in self.terms.values())
         mapped = bool(self.teachers.models) and (self.args.hidden_weight > 0 or declared)
-        if self._fitted_to == (fitted_to := (self.model, mapped, self.args.layer_map)):
+        if self._fitted_to == (fitted_to := (student, mapped, self.args.layer_map)):
             return
         self._fitted_to = fitted_to
-        student: Any = self.model
         if any(each.requires_grad and each.dtype in PRECISIONS.values() for each in student.parameters()):
             student.float()  # small updates would be rounded away; bf16=True gives the speed with fp32 weights
         self.task.mark(student)
@@ -161,6 +164,7 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
             self.optimizer.param_groups[0]["params"] += [p for p in self.projectors.parameters() if p not in known]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._fit_to_student()
         self.check_checkpoint(resume_from_checkpoint)
         self._attach_projectors()
         super()._load_from_checkpoint(resume_from_checkpoint, model)
@@ -179,8 +183,8 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
     def _set_signature_columns_if_needed(self) -> None:
         """The stock Trainer drops every column that the student does not read."""
         super()._set_signature_columns_if_needed()
-        needed = ["input_ids", "attention_mask", "token_type_ids", self.args.length_column_name]
-        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *needed, *self.teachers.columns()]))
+        needed = [self.args.length_column_name, *self.teachers.columns()]
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *needed]))
 
 
 class _EpochEnds(TrainerCallback):
@@ -198,4 +202,4 @@ def _first_examples(dataset: Any) -> list[Any]:
         examples = [dataset[index] for index in range(min(len(dataset), EXAMPLES_INSPECTED))]
     else:
         examples = list(islice(dataset, EXAMPLES_INSPECTED))
-    return [example for example in examples if isinstance(example, Mapping) and "input_ids" in example]
+    return [example for example in examples if isinstance(example, Mapping)]

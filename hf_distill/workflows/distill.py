@@ -15,7 +15,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from hf_distill.classes import label_maps
 from hf_distill.console import is_main_process, quiet_libraries, say
 from hf_distill.data.encoding import as_dataset, tokenize
-from hf_distill.deploy.export import export_onnx
+from hf_distill.deploy.export import export_backend, export_onnx
 from hf_distill.errors import DistillError
 from hf_distill.hardware import training_threads, tuned_process, usable_cores
 from hf_distill.hub.card import write_card
@@ -31,6 +31,7 @@ from hf_distill.tasks import DEFAULT_TASK as TASK
 from hf_distill.trainer import DistillationTrainer
 from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import settings
+from hf_distill.workflows.flags import write_config
 from hf_distill.workflows.folder import RunFolder, replacing
 from hf_distill.workflows.preparation import Job, Loaded, load_metric, prepare
 
@@ -82,7 +83,7 @@ class _Run:
         self.run, self.training = settings.split_settings(given)
         self.folder = RunFolder(Path(given["output_dir"]))
         self.args = settings.student_arguments(self.training, self.folder.student_checkpoints, self.folder.cache)
-        self.resume = self.args.resume_from_checkpoint
+        self.resume = settings.checkpoint_to_resume(self.args.resume_from_checkpoint)
         self.notes = list(self.run.notes or ())
 
     def execute(self, tokenizers: Mapping[str, Any]) -> DistillResult:
@@ -93,10 +94,11 @@ class _Run:
         torch.set_num_threads(self.run.threads or training_threads())
         for note in self.notes:
             say(note)
-        metric = load_metric(self.run.metric)
+        export_backend()  # so that a missing library is found now, and not after training
         job = prepare(self.run, self.training, args, tokenizers)
+        metric = load_metric(self.run.metric, len(job.classes.names), args.metric_for_best_model)
         self.datasets = as_dataset(job.splits.train, job.classes), as_dataset(job.splits.validation, job.classes)
-        self.data = describe_data(self.datasets[0])
+        self.data = describe_data(self.datasets[0]) | {"pairs": "text_pair" in self.datasets[0].column_names}
         folder.create()
         repo_id = self._create_repository()  # before training, so that a bad token costs seconds
         precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
@@ -147,7 +149,7 @@ class _Run:
         if is_main_process():
             self.folder.report.unlink(missing_ok=True)  # it describes the student that was just replaced
             chosen = {name: getattr(self.args, name) for name in settings.RECORDED}
-            settings.write_config(self.folder.config, self.given | chosen)
+            write_config(self.folder.config, self.given | chosen)
         return student
 
     def _trainer(self, learner: Loaded, teacher: Loaded | None, args: Any, description: str) -> DistillationTrainer:
@@ -171,7 +173,7 @@ class _Run:
 
     def _train(self, trainer: DistillationTrainer, target: Path) -> None:
         checkpoints = str(trainer.args.output_dir)
-        named = trainer.args is self.args and isinstance(self.resume, str) and self.resume.lower() != "true"
+        named = trainer.args is self.args and isinstance(self.resume, str)
         if not self.resume and is_main_process():
             shutil.rmtree(checkpoints, ignore_errors=True)
         trainer.train(self.resume if named else get_last_checkpoint(checkpoints) if self.resume else None)
@@ -196,7 +198,7 @@ class _Run:
         )
         teacher_data = read_manifest(Path(job.teacher.model.name_or_path)).get("data")
         may_know_test = job.splits.test_is_automatic and teacher_data != self.data
-        results["notes"].insert(0, verdict(results, TASK.main_metric, may_know_test))
+        results["notes"] = [verdict(results, TASK.main_metric, may_know_test), *results["notes"], *job.splits.notes]
         write_manifest(folder.student, read_manifest(folder.student) | {"results": results})
         write_card(folder.student)
         notes = results["notes"] + self.notes

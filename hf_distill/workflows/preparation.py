@@ -5,6 +5,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,12 @@ from torch import nn
 from transformers import set_seed
 
 from hf_distill.arguments import DistillationArguments
-from hf_distill.classes import class_names, class_order, label_maps
+from hf_distill.classes import are_placeholders, class_names, class_order, label_maps
 from hf_distill.console import say
 from hf_distill.data.labels import Classes, check_positions, resolve_classes
-from hf_distill.data.sources import read_corpus
+from hf_distill.data.sources import Corpus, read_corpus
 from hf_distill.data.splits import Splits, complete_splits
-from hf_distill.errors import DistillError, first_line
+from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.features.layer_map import layer_pairs
 from hf_distill.inference import TorchPredictor
 from hf_distill.models import load_model, load_tokenizer, untrained_weights
@@ -55,9 +56,10 @@ def prepare(
     set_seed(args.seed)  # loading initialises a head that the checkpoint lacks
     columns = training.get("text_column"), training.get("text_pair_column"), run.label_column
     corpus = read_corpus(run.data, *columns, run.dataset_config, run.encoding)
-    labels = Counter(row.label for rows in corpus.splits.values() for row in rows if row.label is not None)
     skipped = f"; skipped {corpus.skipped:,} without text" if corpus.skipped else ""
     say(f"Read {sum(map(len, corpus.splits.values())):,} rows: {corpus.columns}{skipped}.")
+    if corpus.ignored:
+        say(f"Ignored {listed(corpus.ignored)}: a split is named train, validation or test.")
 
     teacher = _load(run.teacher, tokenizers["teacher"], None, "teacher")
     student = None if run.student is None else _load(run.student, tokenizers["student"], teacher.tokenizer, "student")
@@ -68,11 +70,7 @@ def prepare(
         )
     _check_layers(run, args, teacher, student)
 
-    classes = resolve_classes(
-        labels, run.class_names or corpus.class_names, teacher.classes, student.classes if student else None
-    )
-    for merge in classes.merges():
-        say(f"Read the labels {merge}.")
+    classes = _classes(run, corpus, teacher, student)
     splits = complete_splits(corpus.splits, classes)
     counts = Counter(classes.number(row.label) for row in splits.train)
     say(f"Rows: {len(splits.train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
@@ -83,25 +81,30 @@ def prepare(
     if classes.by_position:
         _check_positions(teacher, classes, splits, args)
 
-    if not teacher.trained:
+    if teacher.trained:
+        teacher.model.config.update(label_maps(classes.of_teacher))
+    else:
         teacher.model = _with_new_head(teacher.model, classes, args.seed)
     if student is not None and student.classes != classes.names:
         student.model = _with_new_head(student.model, classes, args.seed)
     return Job(teacher, student, classes, splits)
 
 
-def load_metric(metric: Any) -> Any:
-    if not isinstance(metric, str):
-        return metric
+def load_metric(metric: Any, classes: int, criterion: str | None) -> Any:
+    """The user's metric, tried out now so that it cannot fail after the training."""
+    logits, labels = np.eye(classes), np.arange(classes)
+    criteria = ["loss", *DEFAULT_TASK.metrics(logits, labels)]
+    if criterion is not None and criterion.removeprefix("eval_") not in criteria:
+        raise DistillError(f"metric_for_best_model is {criterion!r}. Use one of {listed(criteria)}.")
     try:
-        import evaluate
-
-        return evaluate.load(metric)
-    except (ImportError, OSError) as error:
+        loaded = import_module("evaluate").load(metric) if isinstance(metric, str) else metric
+        DEFAULT_TASK.metrics(logits, labels, loaded)
+    except Exception as error:  # a metric is the user's code, and may raise anything
         raise DistillError(
-            f"Cannot load the metric {metric!r}: {first_line(error)}. It needs `pip install evaluate`, and the Hub or "
-            "a local script. Accuracy and macro-F1 are always reported, and need neither."
+            f"The metric {getattr(metric, 'name', metric)!r} cannot score {classes} classes: {first_line(error)} "
+            "A name needs `pip install evaluate`, and the Hub or a local script. Accuracy and macro-F1 need neither."
         ) from error
+    return loaded
 
 
 def _load(source: Any, tokenizer: Any, fallback: Any, role: str) -> Loaded:
@@ -121,6 +124,21 @@ def _load(source: Any, tokenizer: Any, fallback: Any, role: str) -> Loaded:
         )
     trained = not untrained_weights(model)
     return Loaded(copy.deepcopy(model) if isinstance(source, nn.Module) else model, tokenizer, trained)
+
+
+def _classes(run: RunSettings, corpus: Corpus, teacher: Loaded, student: Loaded | None) -> Classes:
+    if run.class_names and teacher.classes and not are_placeholders(teacher.classes):
+        raise DistillError(f"The teacher names its classes already ({listed(teacher.classes)}). Drop --class_names.")
+    counts = {name: Counter(row.label for row in rows if row.label is not None) for name, rows in corpus.splits.items()}
+    declared = run.class_names or corpus.class_names
+    # A teacher can only learn the classes of its training rows, so a label seen elsewhere alone is a mistake.
+    known = None if teacher.trained else counts["train"]
+    classes = resolve_classes(
+        sum(counts.values(), Counter()), declared, teacher.classes, student.classes if student else None, known
+    )
+    for merge in classes.merges():
+        say(f"Read the labels {merge}.")
+    return classes
 
 
 def _with_new_head(model: Any, classes: Classes, seed: int) -> Any:
@@ -144,7 +162,7 @@ def _check_layers(run: RunSettings, args: DistillationArguments, teacher: Loaded
 
 def _check_positions(teacher: Loaded, classes: Classes, splits: Splits, args: DistillationArguments) -> None:
     names = teacher.classes or []
-    order = class_order(classes.names, names) or list(range(len(names)))
+    order = class_order(classes.names, classes.of_teacher) or list(range(len(names)))
     spelling = {number: label for label, number in classes.numbers.items()}
     pairs = [f"{spelling.get(number, name)} = {names[order[number]]}" for number, name in enumerate(classes.names)]
     say(f"Labels are matched to the teacher's classes by position: {', '.join(pairs)}.")

@@ -1,16 +1,12 @@
 """The settings of a run, and the training arguments that follow from them."""
 
 import difflib
-import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from enum import Enum
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from hf_distill.arguments import DistillationArguments, option
 from hf_distill.compat import warmup
@@ -31,7 +27,7 @@ class RunSettings:
     encoding: str = option("utf-8-sig", "The encoding of text files.")
     label_column: str | None = option(None, "Column of the labels, where that is ambiguous; 'none' for no labels.")
     class_names: list[str] | None = option(None, "Names for a teacher's unnamed classes, in its order.")
-    teacher_learning_rate: float = option(5e-5, "For fine-tuning the teacher.")
+    teacher_learning_rate: float = option(3e-5, "For fine-tuning the teacher.")
     teacher_epochs: float | None = option(None, "For fine-tuning the teacher. Default: 3, or fewer on much data.")
     metric: str | None = option(None, "One more metric for the table: what `evaluate.load` takes, or returns.")
     threads: int | None = option(None, "CPU threads for each process. Default: its share of the cores.")
@@ -55,27 +51,49 @@ STUDENT_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-4, "hidden_weight": 3.0}
 RECORDED = (*STUDENT_DEFAULTS, "temperature", "alpha", "num_train_epochs", "per_device_train_batch_size", "seed")
 """Written to config.yaml even when left at their defaults, which a later release may change."""
 
+POSITIVE = (
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
+    *("num_train_epochs", "teacher_epochs", "threads"),
+)
+
 # The arguments that describe the machine, and so hold for fine-tuning the teacher too.
 MACHINE_PREFIXES = (
     *("per_device_", "gradient_", "activation_", "dataloader_", "ddp_", "fsdp", "deepspeed"),
     *("bf16", "fp16", "tf32", "use_cpu", "seed", "data_seed", "full_determinism", "max_length"),
 )
-NOT_REPLAYED = ("overwrite", "resume_from_checkpoint", "hub_token", "push_to_hub_token")
+
+
+def check_names(names: Iterable[str]) -> None:
+    known = {each.name for kind in (RunSettings, DistillationArguments) for each in fields(kind) if each.init}
+    for name in set(names) - known:
+        guess = difflib.get_close_matches(name, known, n=1)
+        advice = f"Did you mean {guess[0]!r}?" if guess else "`hf-distill run --help` lists them."
+        raise DistillError(f"There is no setting {name!r}. {advice}")
 
 
 def split_settings(given: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any]]:
     """The run's own settings, and the rest, which are training arguments."""
-    own, training = ({each.name for each in fields(kind) if each.init} for kind in (RunSettings, DistillationArguments))
-    for name in given.keys() - own - training:
-        guess = difflib.get_close_matches(name, own | training, n=1)
-        advice = f"Did you mean {guess[0]!r}?" if guess else "`hf-distill run --help` lists them all."
-        raise DistillError(f"There is no setting {name!r}. {advice}")
+    check_names(given)
     for name in ("teacher", "data", "output_dir"):
         if given.get(name) is None:
             raise DistillError(f"No {name} was given. Set it with --{name}.")
     if given.get("student") is None and given.get("student_layers") is None:
         raise DistillError("No student was given. Name one with --student, or cut one with --student_layers 3.")
-    return RunSettings(**{k: v for k, v in given.items() if k in own}), {k: v for k, v in given.items() if k not in own}
+    for name in POSITIVE:
+        if given.get(name) is not None and not given[name] > 0:
+            raise DistillError(f"{name} is {given[name]!r}. Use a number above 0.")
+    training = dict(given)
+    run = RunSettings(**{each.name: training.pop(each.name) for each in fields(RunSettings) if each.name in given})
+    return run, training
+
+
+def checkpoint_to_resume(value: Any) -> str | bool:
+    """True for the run's last checkpoint, False for none, or a checkpoint of the student."""
+    if str(value).lower() in ("true", "false", "none"):
+        return str(value).lower() == "true"
+    if not Path(value, "trainer_state.json").is_file():
+        raise DistillError(f"resume_from_checkpoint is {value!r}, which is no checkpoint. Use true for the last one.")
+    return os.fspath(value)
 
 
 def student_arguments(training: Mapping[str, Any], folder: Path, cache: Path) -> Any:
@@ -118,48 +136,3 @@ def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments
         raise
     except (ValueError, TypeError) as error:
         raise DistillError(f"transformers refuses these settings: {first_line(error)}") from error
-
-
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A YAML or JSON file of settings."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        config = json.loads(text) if Path(path).suffix == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise DistillError(f"Cannot read the config {os.fspath(path)!r}: {' '.join(str(error).split())}") from error
-    if not isinstance(config, dict):
-        raise DistillError(f"The config {os.fspath(path)!r} is not a mapping. Write one `name: value` on each line.")
-    numeric = {
-        each.name for kind in (RunSettings, DistillationArguments) for each in fields(kind) if "float" in str(each.type)
-    }
-    # YAML reads 1e-4 as text, for want of a decimal point.
-    return {name: _as_float(value) if name in numeric else value for name, value in config.items()}
-
-
-def write_config(path: Path, settings: Mapping[str, Any]) -> None:
-    """The settings that replay a run. A model or data set that was given as an object is written as null."""
-    plain = {name: _plain(value) for name, value in settings.items() if name not in NOT_REPLAYED}
-    for name in ("teacher", "student", "data"):
-        if plain.get(name) and os.path.exists(plain[name]):
-            plain[name] = os.path.abspath(plain[name])
-    path.write_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), encoding="utf-8")
-
-
-def _as_float(value: Any) -> Any:
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise DistillError(f"The config has {value!r} where a number belongs. Write it as 0.5 or 1e-4.") from error
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if type(value) is dict:
-        plain = {name: _plain(each) for name, each in value.items()}
-        return plain if any(each is not None for each in plain.values()) else None
-    return value if isinstance(value, str | int | float) else None

@@ -1,0 +1,99 @@
+"""A run's settings as command-line flags and as a config file, both read by one parser."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers import HfArgumentParser, TrainingArguments
+
+from hf_distill.arguments import DistillationArguments
+from hf_distill.errors import DistillError
+from hf_distill.workflows.settings import RunSettings, check_names
+
+INHERITED_IN_HELP = {
+    *("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "seed", "bf16"),
+    *("resume_from_checkpoint", "push_to_hub", "hub_model_id", "hub_private_repo"),
+}
+# A replay replaces nothing, on the disk or on the Hub, unless it is asked to again.
+NOT_REPLAYED = ("overwrite", "resume_from_checkpoint", "push_to_hub", "hub_token", "push_to_hub_token")
+# What a config says that no longer holds once a flag gives another value for the key.
+OUTDATED_BY = {"student": ("student_layers", "notes"), "student_layers": ("notes",), "data": ("notes",)}
+
+
+def read_flags(argv: Sequence[str] | None = None, **parser_options: Any) -> dict[str, Any]:
+    """The settings for `distill()` that the flags and their --config file give, and no others."""
+    parser = HfArgumentParser(
+        [RunSettings, DistillationArguments],
+        usage="%(prog)s --teacher ID --data PATH_OR_ID --student_layers N --output_dir FOLDER [options]",
+        epilog="Every other field of transformers.TrainingArguments is a flag too.",
+        formatter_class=argparse.HelpFormatter,
+        allow_abbrev=False,
+        **parser_options,
+    )
+    parser.add_argument("--config", type=Path, help="A YAML or JSON file of these settings, such as a run's own.")
+    unlisted = {each.name for each in fields(TrainingArguments)} - INHERITED_IN_HELP
+    for action in parser._actions:
+        action.default = argparse.SUPPRESS  # so that `distill()` can tell a choice from a default
+        if action.dest in unlisted:
+            action.help = argparse.SUPPRESS
+    flags = vars(parser.parse_args(argv))
+    if "config" not in flags:
+        return flags
+    config = _read_config(flags.pop("config"))
+    outdated = {name for flag in flags for name in OUTDATED_BY.get(flag, ())}
+    lists = {action.dest for action in parser._actions if action.nargs == "+"}
+    words = [word for name, value in config.items() if name not in outdated for word in _as_flag(name, value, lists)]
+    return vars(parser.parse_args(words)) | flags
+
+
+def write_config(path: Path, settings: Mapping[str, Any]) -> None:
+    """The settings that replay a run. A model, data set or metric that was given as an object is left out."""
+    plain = {name: _plain(value) for name, value in settings.items() if name not in NOT_REPLAYED}
+    for name in ("teacher", "student", "data"):
+        if isinstance(plain.get(name), str) and os.path.exists(plain[name]):
+            plain[name] = os.path.abspath(plain[name])
+    kept = {name: value for name, value in plain.items() if value not in (None, [], {})}
+    path.write_text(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        # As text, for the parser to convert: YAML's own rules would make `no` a boolean and leave `1e-4` a string.
+        config = json.loads(text) if path.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise DistillError(f"Cannot read the config {str(path)!r}: {' '.join(str(error).split())}") from error
+    if not isinstance(config, dict):
+        raise DistillError(f"The config {str(path)!r} is not a mapping. Write one `name: value` on each line.")
+    check_names(config)
+    return {name: value for name, value in config.items() if value not in (None, "null", "~", "", [])}
+
+
+def _as_flag(name: str, value: Any, lists: set[str]) -> Iterator[str]:
+    if isinstance(value, list) and name in lists:
+        yield from (f"--{name}", *map(str, value))
+    elif isinstance(value, dict):
+        yield f"--{name}={json.dumps(value)}"
+    elif isinstance(value, list):
+        items = [":".join(map(str, each)) if isinstance(each, list) else str(each) for each in value]
+        yield f"--{name}={','.join(items)}"
+    else:
+        yield f"--{name}={value}"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, dict):
+        return {name: plain for name, each in value.items() if (plain := _plain(each)) is not None}
+    return value if isinstance(value, str | int | float) else None
