@@ -19,6 +19,20 @@ class TorchPredictor:
         self.input_names = input_names(model)
 
     @torch.inference_mode()
+    def hidden_mean_square(self, texts: Sequence[Text], layers: Sequence[int]) -> float:
+        """The mean square of these layers' hidden states, over real tokens."""
+        options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_tensors": "pt"}
+        batch = self.tokenizer(list(texts), **options).to(self.model.device)
+        states = self.model(**only(batch, self.input_names), output_hidden_states=True).hidden_states
+        return (
+            torch.stack([states[layer][batch["attention_mask"].bool()] for layer in layers])
+            .float()
+            .square()
+            .mean()
+            .item()
+        )
+
+    @torch.inference_mode()
     def logits(self, texts: Sequence[Text], batch_size: int = 32, description: str = "") -> NDArray[np.float32]:
         """The raw outputs, in the order of `texts`. A description turns on a progress bar."""
         encoded = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 from hf_distill import DistillationTrainer, DistillError, Predictor, distill, hardware
@@ -65,6 +66,10 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
         "good",
         "bad",
     ]
+
+    teacher, student = (load_file(f"run/{model}/model.safetensors") for model in ("teacher", "student"))
+    unchanged = [name for name in student if torch.equal(student[name], teacher[name])]
+    assert unchanged == ["bert.embeddings.word_embeddings.weight"]
 
     before = files("run")
     with pytest.raises(SystemExit, match="already holds 'student'"):

@@ -57,6 +57,14 @@ def test_the_kept_layers_are_spread_evenly_and_keep_their_kind(architecture, dep
     assert [[*layer.parameters()][-1].mean() for layer in layers(make_student(teacher, len(expected)))] == expected
 
 
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_dropout_can_be_turned_off(architecture):
+    teacher, inputs = tiny.teacher(architecture, dropout=0.3), torch.tensor([[2, 5, 6, 7, 3]])
+    for dropout, repeatable in ((None, False), (0, True)):
+        student = make_student(teacher, 2, dropout=dropout).train()
+        assert torch.equal(student(inputs).logits, student(inputs).logits) is repeatable
+
+
 def test_a_student_of_a_frozen_half_precision_teacher_is_trainable_in_fp32():
     for teacher in (tiny.teacher().half().requires_grad_(False), tiny.save(tiny.teacher().half(), "teacher")):
         assert {(p.dtype, p.requires_grad) for p in make_student(teacher, 2).parameters()} == {(torch.float32, True)}

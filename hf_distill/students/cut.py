@@ -13,10 +13,11 @@ from hf_distill.models import ModelSource, load_model
 from hf_distill.tasks import DEFAULT_TASK
 
 
-def make_student(teacher: ModelSource, num_layers: int) -> Any:
+def make_student(teacher: ModelSource, num_layers: int, *, dropout: float | None = None) -> Any:
     """A copy of the teacher with `num_layers` of its layers, in fp32. The teacher is left as it is.
 
     The layers are spread evenly from the first, which reads the embeddings, to the last, which the head reads.
+    `dropout` replaces every dropout rate of the teacher's config.
     """
     model = load_model(teacher, DEFAULT_TASK.model_class)
     check_depth(num_layers, model.config)
@@ -25,6 +26,9 @@ def make_student(teacher: ModelSource, num_layers: int) -> Any:
     config.dtype = torch.float32
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:num_layers]
+    if dropout is not None:
+        rates = [name for name, value in config.to_dict().items() if "dropout" in name and isinstance(value, float)]
+        config.update(dict.fromkeys(rates, float(dropout)))
     with torch.random.fork_rng(devices=[]):
         student = type(model)(config)
 

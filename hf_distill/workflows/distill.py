@@ -33,7 +33,7 @@ from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import settings
 from hf_distill.workflows.flags import write_config
 from hf_distill.workflows.folder import RunFolder, replacing
-from hf_distill.workflows.preparation import Job, Loaded, load_metric, prepare
+from hf_distill.workflows.preparation import Job, Loaded, hidden_mean_square, load_metric, prepare
 
 REPORT_FORMAT_VERSION = 1
 
@@ -137,11 +137,15 @@ class _Run:
 
     def _distil(self, job: Job) -> Loaded:
         student = job.student or Loaded(job.teacher.model, job.teacher.tokenizer, trained=True)
-        if self.run.student_layers is not None:
-            student.model = make_student(student.model, self.run.student_layers)
+        defaults: dict[str, float] = {"num_train_epochs": settings.student_epochs(self.args, self.data["rows"])}
+        if (layers := self.run.student_layers) is not None:
+            student.model = make_student(student.model, layers, dropout=self.run.student_dropout)
+            student.model.get_input_embeddings().requires_grad_(not self.run.freeze_embeddings)
             student.model.config.update(label_maps(job.classes.names))
-        if "num_train_epochs" not in self.training:
-            self.args.num_train_epochs = settings.student_epochs(self.args, self.data["rows"])
+            if job.student is None:
+                defaults |= settings.cut_student_defaults(layers, hidden_mean_square(job, layers, self.args))
+        for name in defaults.keys() - self.training.keys():
+            setattr(self.args, name, defaults[name])
         trainer = self._trainer(student, job.teacher, self.args, "Distilling")
         trainer.provenance["notes"] = self.notes
         self._train(trainer, self.folder.student)

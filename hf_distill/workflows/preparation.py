@@ -3,7 +3,7 @@
 import copy
 import textwrap
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -16,7 +16,7 @@ from hf_distill.arguments import DistillationArguments
 from hf_distill.classes import are_placeholders, class_names, class_order, label_maps
 from hf_distill.console import say
 from hf_distill.data.labels import Classes, check_positions, resolve_classes
-from hf_distill.data.sources import Corpus, read_corpus
+from hf_distill.data.sources import Corpus, Example, read_corpus
 from hf_distill.data.splits import Splits, complete_splits
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.features.layer_map import layer_pairs
@@ -107,6 +107,19 @@ def load_metric(metric: Any, classes: int, criterion: str | None) -> Any:
     return loaded
 
 
+def hidden_mean_square(job: Job, student_layers: int, args: DistillationArguments) -> float:
+    """The size of the teacher's hidden states that a student of this depth learns from."""
+    pairs = layer_pairs(args.layer_map or "uniform", student_layers, job.teacher.model.config.num_hidden_layers)
+    teacher = TorchPredictor(job.teacher.model, job.teacher.tokenizer, args.max_length)
+    return teacher.hidden_mean_square(
+        [row.text for row in _sample(job.splits.train, 16)], [layer for _, layer in pairs]
+    )
+
+
+def _sample(rows: Sequence[Example], count: int) -> list[Example]:
+    return [rows[index] for index in np.random.default_rng(0).permutation(len(rows))[:count]]
+
+
 def _load(source: Any, tokenizer: Any, fallback: Any, role: str) -> Loaded:
     model = load_model(source, DEFAULT_TASK.model_class)
     task_of(model, role)
@@ -169,7 +182,7 @@ def _check_positions(teacher: Loaded, classes: Classes, splits: Splits, args: Di
     rows = [row for row in splits.train if row.label is not None]
     if not rows:
         return
-    rows = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))[:ROWS_CHECKED]]
+    rows = _sample(rows, ROWS_CHECKED)
     predictor = TorchPredictor(teacher.model.to(args.device), teacher.tokenizer, args.max_length)
     predicted = predictor.logits([row.text for row in rows])[:, order].argmax(-1)
     gold = np.array([classes.number(row.label) for row in rows])

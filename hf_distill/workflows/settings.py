@@ -22,6 +22,8 @@ class RunSettings:
     teacher: str | None = option(None, "Hub id or folder. It is fine-tuned first if it has no trained head.")
     student: str | None = option(None, "Hub id or folder of the model to train. Default: cut from the teacher.")
     student_layers: int | None = option(None, "Keep this many layers of the teacher, or of the student if named.")
+    student_dropout: float = option(0.0, "Dropout of a student that student_layers cuts.")
+    freeze_embeddings: bool = option(True, "Leave the word embeddings of such a student as they are.")
     data: str | None = option(None, "A file, a folder of train, validation and test files, or a Hub data set.")
     dataset_config: str | None = option(None, "The subset of a Hub data set that has several.")
     encoding: str = option("utf-8-sig", "The encoding of text files.")
@@ -46,9 +48,15 @@ SHARED_DEFAULTS: dict[str, Any] = {
     "ddp_find_unused_parameters": False,
     **warmup(0.1),
 }
-STUDENT_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-4, "hidden_weight": 3.0}
-
-RECORDED = (*STUDENT_DEFAULTS, "temperature", "alpha", "num_train_epochs", "per_device_train_batch_size", "seed")
+RECORDED = (
+    "learning_rate",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "seed",
+    "temperature",
+    "alpha",
+    "hidden_weight",
+)
 """Written to config.yaml even when left at their defaults, which a later release may change."""
 
 POSITIVE = (
@@ -82,6 +90,8 @@ def split_settings(given: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any
     for name in POSITIVE:
         if given.get(name) is not None and not given[name] > 0:
             raise DistillError(f"{name} is {given[name]!r}. Use a number above 0.")
+    if not 0 <= given.get("student_dropout", 0) < 1:
+        raise DistillError(f"student_dropout is {given['student_dropout']!r}. Use a number from 0 to below 1.")
     training = dict(given)
     run = RunSettings(**{each.name: training.pop(each.name) for each in fields(RunSettings) if each.name in given})
     return run, training
@@ -99,7 +109,7 @@ def checkpoint_to_resume(value: Any) -> str | bool:
 def student_arguments(training: Mapping[str, Any], folder: Path, cache: Path) -> Any:
     # The workflow pushes once, when the student is exported and measured, and has already read the columns.
     fixed = {"push_to_hub": False, "text_column": None, "text_pair_column": None}
-    return _arguments({**STUDENT_DEFAULTS, "teacher_cache_dir": str(cache), **training, **fixed}, folder)
+    return _arguments({"learning_rate": 1e-4, "teacher_cache_dir": str(cache), **training, **fixed}, folder)
 
 
 def teacher_arguments(run: RunSettings, training: Mapping[str, Any], folder: Path) -> Any:
@@ -107,12 +117,21 @@ def teacher_arguments(run: RunSettings, training: Mapping[str, Any], folder: Pat
     return _arguments({**machine, "learning_rate": run.teacher_learning_rate}, folder)
 
 
+def cut_student_defaults(layers: int, teacher_mean_square: float) -> dict[str, float]:
+    """For a student cut from its teacher, whose hidden states live in the teacher's own space.
+
+    Those states are then the richest target, and they steady the training enough for a high learning rate. Their
+    size differs by orders of magnitude between architectures, so their weight is relative to it.
+    """
+    return {"learning_rate": min(3e-4, 9e-4 / layers), "hidden_weight": float(f"{8 / teacher_mean_square:.2g}")}
+
+
 def teacher_epochs(args: DistillationArguments, rows: int) -> int:
     return _epochs(args, rows, steps=2000, least=1, most=3)
 
 
 def student_epochs(args: DistillationArguments, rows: int) -> int:
-    return _epochs(args, rows, steps=4000, least=2, most=6)
+    return _epochs(args, rows, steps=4000, least=3, most=6)
 
 
 def _epochs(args: DistillationArguments, rows: int, steps: int, least: int, most: int) -> int:
