@@ -1,20 +1,21 @@
 """`DistillationTrainer`: the loss, and the four hooks that a subclass overrides."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_distill.losses.features import feature_mse
+from hf_distill.losses.logits import NO_LABEL
 from hf_distill.models import autocast
+from hf_distill.tasks.base import Unit
 from hf_distill.teachers.base import HIDDEN
 from hf_distill.training.context import LossContext
 from hf_distill.training.teaching import TeachingTrainer
-from hf_distill.training.terms import Term, check_finite, masked_sum
+from hf_distill.training.terms import Term, TermMeans
 
-HOOKS = {"soft": "soft_loss", "hard": "hard_loss", "hidden": "hidden_loss"}
+HOOKS = ("soft_loss", "hard_loss", "hidden_loss", "extra_losses")
 
 
 class DistillationTrainer(TeachingTrainer):
@@ -41,15 +42,14 @@ class DistillationTrainer(TeachingTrainer):
             return self.task.hard_loss(context.student, context.batch, self.args.label_smoothing_factor)
         # Given this batch's own count, the function returns a mean whether or not it uses the count.
         labelled = context.masks["label"]
-        labels = context.batch[self.label_names[0]].masked_fill(~labelled, -100)
+        labels = context.batch[self.label_names[0]].masked_fill(~labelled, NO_LABEL)
         mean = self.hard_loss_func(context.student, labels, num_items_in_batch=labelled.sum().clamp(min=1))
         return (mean if labelled.any() else 0 * context.student[self.task.output_names[0]].sum()).expand(labelled.shape)
 
     def hidden_loss(self, context: LossContext) -> Tensor:
         """The squared error for each token, averaged over features and over the mapped layers."""
-        return torch.stack([pair.weight * feature_mse(pair.student, pair.teacher) for pair in context.layer_pairs]).sum(
-            0
-        )
+        errors = [pair.weight * feature_mse(pair.student, pair.teacher) for pair in context.layer_pairs]
+        return torch.stack(errors).sum(0)
 
     def extra_losses(self, context: LossContext) -> Mapping[str, Tensor]:
         """Further terms, by name. Each has weight 1 and a value for each example, unless `terms` says otherwise."""
@@ -58,27 +58,21 @@ class DistillationTrainer(TeachingTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        terms = self._weighted_terms(labelled=self.label_names[0] in inputs)
-        context = self.run_models(model, inputs, hidden_states=self._may_read_hidden_states(terms))
+        alpha, hidden_weight = (self.args.alpha, self.args.hidden_weight) if self.teachers.models else (0.0, 0.0)
+        labelled = all(name in inputs for name in self.label_names)
+        context = self.run_models(model, inputs, hidden_states=hidden_weight > 0 or self._subclass_may_read(HIDDEN))
+        mean = TermMeans(self._term, context.masks, divisors=num_items_in_batch)
+
         with autocast(self.args.device, torch.float32):
-            values = {name: getattr(self, HOOKS[name])(context) for name in terms}
-            extras = self.extra_losses(context)
-        terms |= {name: self.terms.get(name, Term()) for name in extras}
+            soft = mean("soft", self.soft_loss(context)) if alpha > 0 else 0
+            hard = mean("hard", self.hard_loss(context)) if alpha < 1 and labelled else 0
+            hidden = mean("hidden", self.hidden_loss(context)) if hidden_weight > 0 else 0
+            extras = [self._term(name).weight * mean(name, each) for name, each in self.extra_losses(context).items()]
+        loss = alpha * soft + (1 - alpha) * hard + hidden_weight * hidden + sum(extras)
 
-        # In a training step, the counts cover all the batches and processes that make up the update.
-        in_step = isinstance(num_items_in_batch, dict)
-        counts = (
-            num_items_in_batch if in_step else {unit: mask.sum().clamp(min=1) for unit, mask in context.masks.items()}
-        )
-        means = {
-            name: masked_sum(name, value, terms[name].unit, context.masks) / counts[terms[name].unit]
-            for name, value in {**values, **extras}.items()
-        }
-        loss = torch.stack([terms[name].weight * mean for name, mean in means.items()]).sum()
-
-        check_finite(loss, means, context.step)
-        if in_step:
-            self.record_terms(means)
+        mean.check(loss, context.step)
+        if mean.in_training_step:
+            self.record_terms(mean.by_name)
         return (loss, context.student) if return_outputs else loss
 
     @torch.no_grad()
@@ -87,40 +81,26 @@ class DistillationTrainer(TeachingTrainer):
     ) -> tuple[Any, Any, Any]:
         """The student alone. Its loss is the hard term, so that runs with other weights can be compared by it."""
         batch = self._prepare_inputs(self.mark_real_rows(inputs))
-        term = self._term("hard")
-        context = self.run_models(model, batch, hidden_states=term.reads is None or HIDDEN in term.reads)
+        context = self.run_models(model, batch, hidden_states=self._subclass_may_read(HIDDEN))
         loss = labels = None
         if all(name in batch for name in self.label_names):
-            total, count = (
-                masked_sum("hard", self.hard_loss(context), term.unit, context.masks),
-                context.masks[term.unit].sum(),
-            )
-            self.record_eval_loss(total, count)
-            loss, labels = total / count.clamp(min=1), _unwrap([batch[name] for name in self.label_names])
+            loss = TermMeans(self._term, context.masks)("hard", self.hard_loss(context))
+            self.record_eval_loss(loss, count=context.masks[self._term("hard").unit].sum())
+            labels = _unwrap([batch[name] for name in self.label_names])
         if prediction_loss_only:
             return loss, None, None
         return loss, _unwrap([context.student[name].float() for name in self.task.output_names]), labels
 
-    def _weighted_terms(self, labelled: bool) -> dict[str, Term]:
-        """The built-in terms that take part. The weights are read afresh, as a search or a callback may set them."""
-        alpha, hidden_weight = (self.args.alpha, self.args.hidden_weight) if self.teachers.models else (0.0, 0.0)
-        weights = {"soft": alpha, "hard": (1 - alpha) * labelled, "hidden": hidden_weight}
-        return {name: replace(self._term(name), weight=weight) for name, weight in weights.items() if weight}
-
     def _term(self, name: str) -> Term:
-        built_in = {
-            "soft": Term(self.task.soft_unit, self.task.output_names),
-            "hard": Term("label", self.task.output_names),
-            "hidden": Term("token", [HIDDEN]),
-        }[name]
-        return self.terms.get(name, replace(built_in, reads=None) if self._overrides(HOOKS[name]) else built_in)
+        units: dict[str, Unit] = {"soft": self.task.soft_unit, "hard": "label", "hidden": "token"}
+        return self.terms.get(name) or Term(units.get(name, "example"))
 
-    def _may_read_hidden_states(self, terms: Mapping[str, Term]) -> bool:
-        # Which extra terms there are shows only after the forward pass, and some may be undeclared.
-        return self._overrides("extra_losses") or any(t.reads is None or HIDDEN in t.reads for t in terms.values())
-
-    def _overrides(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(DistillationTrainer, hook)
+    def _subclass_may_read(self, output: str) -> bool:
+        """Whether any hook that a subclass overrides has declared this output, or has not declared what it reads."""
+        overridden = {hook for hook in HOOKS if getattr(type(self), hook) is not getattr(DistillationTrainer, hook)}
+        # Which extra terms there are shows only after the forward pass, and any of them may be undeclared.
+        declared = [self._term(hook.removesuffix("_loss")).reads for hook in overridden - {"extra_losses"}]
+        return "extra_losses" in overridden or any(reads is None or output in reads for reads in declared)
 
 
 def _unwrap(tensors: list[Tensor]) -> Tensor | tuple[Tensor, ...]:

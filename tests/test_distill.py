@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_distill import DistillationTrainer, DistillError, Predictor, distill, hardware
 from hf_distill.cli import main
-from hf_distill.workflows import distill as workflow
+from hf_distill.training.progress import ProgressBar
 from tests import tiny
 
 ROWS = tiny.reviews(400, seed=11)
@@ -126,9 +126,7 @@ def test_placeholder_classes_are_printed_and_checked(trained_teacher, capsys):
 def test_an_interrupted_run_is_kept_and_resumes(trained_teacher, monkeypatch):
     data = tiny.write_csv("reviews.csv", ROWS)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            workflow.ProgressBar, "on_epoch_begin", lambda _, args, state, *a, **k: 1 / (2 - state.epoch) and None
-        )
+        patch.setattr(ProgressBar, "on_epoch_begin", lambda _, args, state, *a, **k: 1 / (2 - state.epoch) and None)
         with pytest.raises(ZeroDivisionError):
             distill(trained_teacher, data=data, **QUICK)
     with pytest.raises(DistillError, match="--resume_from_checkpoint true"):

@@ -199,6 +199,7 @@ def test_a_folder_stored_in_half_precision_is_loaded_in_fp32():
         (lambda: {"model": tiny.model(problem_type="multi_label_classification")}, "does not support"),
         (lambda: {"hidden_weight": 1, "layer_map": [(1, 5)]}, "teacher has no layer 5"),
         (lambda: {"model": tiny.model(classes=3), "train_dataset": with_classes(["GOOD", "FINE", "BAD"])}, "renumber"),
+        (lambda: {"train_dataset": [{"input_ids": [2, 3]}], "alpha": 0}, "no labels and the teacher no weight"),
         (lambda: {"label_names": ["gold"]}, "label_names"),
         (lambda: {"teacher_cache_dir": str(tiny.write_csv("file", []) / "cache")}, "another teacher_cache_dir"),
         (lambda: {"model": "./nowhere"}, "Cannot load './nowhere'"),

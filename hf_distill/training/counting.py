@@ -88,8 +88,8 @@ class CountingTrainer(Trainer):
             self.reset_terms()
         super().log(logs, start_time)
 
-    def record_eval_loss(self, total: Tensor, count: Tensor) -> None:
-        self._eval_totals["loss"] += total
+    def record_eval_loss(self, mean: Tensor, count: Tensor) -> None:
+        self._eval_totals["loss"] += mean * count
         self._eval_totals["count"] += count
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """How a term of the loss is declared, and how its values become one number."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -32,23 +32,38 @@ class Term:
             raise DistillError(f"A Term has the unit {self.unit!r}. Use one of {listed(UNITS)}.")
 
 
-def masked_sum(name: str, values: Tensor, unit: Unit, masks: Mapping[Unit, Tensor]) -> Tensor:
-    """The sum of a term over the units that are scored."""
-    mask = masks[unit]
-    if values.shape != mask.shape:
-        raise DistillError(
-            f"The {name} term has shape {tuple(values.shape)}, but its unit is the {unit}, which takes "
-            f"{tuple(mask.shape)}. Return one value for each {unit} and leave the averaging to the trainer, "
-            "or declare another unit in `terms`."
-        )
-    return torch.where(mask, values.float(), 0).sum()
+class TermMeans:
+    """Averages the terms of one batch, and keeps them for the log."""
 
+    def __init__(self, term: Callable[[str], Term], masks: Mapping[Unit, Tensor], divisors: object = None) -> None:
+        self.term, self.masks = term, masks
+        # In a training step the divisors cover every batch and process of the update. Elsewhere a batch stands alone.
+        self.divisors = divisors if isinstance(divisors, dict) else {}
+        self.in_training_step = bool(self.divisors)
+        self.by_name: dict[str, Tensor] = {}
 
-def check_finite(loss: Tensor, means: Mapping[str, Tensor], step: int) -> None:
-    """The stock Trainer would log a made-up value and go on, training weights that are all NaN."""
-    if not loss.isfinite():
-        broken = [name for name, mean in means.items() if not mean.isfinite()] or list(means)
-        raise DistillError(
-            f"The loss is {loss.item()} at step {step + 1}, in the term(s) {listed(broken)}. Lower learning_rate, "
-            "use bf16 rather than fp16, and check any loss of your own for a log or a division of zero."
-        )
+    def __call__(self, name: str, values: Tensor) -> Tensor:
+        unit = self.term(name).unit
+        mask = self.masks[unit]
+        if name in self.by_name:
+            raise DistillError(f"extra_losses returns {name!r}, the name of a built-in term. Choose another.")
+        if values.shape != mask.shape:
+            raise DistillError(
+                f"The {name} term has shape {tuple(values.shape)}, but its unit is the {unit}, which takes "
+                f"{tuple(mask.shape)}. Return one value for each {unit} and leave the averaging to the trainer, "
+                "or declare another unit in `terms`."
+            )
+        divisor = self.divisors[unit] if self.in_training_step else mask.sum().clamp(min=1)
+        self.by_name[name] = torch.where(mask, values.float(), 0).sum() / divisor
+        return self.by_name[name]
+
+    def check(self, loss: Tensor | float, step: int) -> None:
+        """For a loss that is not finite, the stock Trainer would log a made-up value and go on."""
+        if not isinstance(loss, Tensor):
+            raise DistillError("The batch has no labels and the teacher no weight. Add labels, or raise alpha.")
+        if not loss.isfinite():
+            broken = [name for name, mean in self.by_name.items() if not mean.isfinite()] or self.by_name
+            raise DistillError(
+                f"The loss is {loss.item()} at step {step + 1}, in the term(s) {listed(broken)}. Lower learning_rate, "
+                "use bf16 rather than fp16, and check any loss of your own for a log or a division of zero."
+            )

@@ -3,27 +3,31 @@
 import copy
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import numpy as np
+from datasets import Dataset
 from torch import nn
 from transformers import set_seed
 
 from hf_distill.arguments import DistillationArguments
 from hf_distill.classes import are_placeholders, class_names, class_order, label_maps
 from hf_distill.console import say
+from hf_distill.data.encoding import as_dataset
 from hf_distill.data.labels import Classes, check_positions, resolve_classes
 from hf_distill.data.sources import Corpus, Example, read_corpus
 from hf_distill.data.splits import Splits, complete_splits
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.features.layer_map import layer_pairs
+from hf_distill.hub.lineage import describe_data
 from hf_distill.inference import TorchPredictor
 from hf_distill.models import load_model, load_tokenizer, untrained_weights
 from hf_distill.students.cut import check_depth
 from hf_distill.tasks import DEFAULT_TASK, task_of
+from hf_distill.workflows.run import Run
 from hf_distill.workflows.settings import RunSettings
 
 ROWS_CHECKED = 300
@@ -48,29 +52,34 @@ class Job:
     """None for a student that is cut from the teacher, once that is trained."""
     classes: Classes
     splits: Splits
+    train: Dataset
+    validation: Dataset
+    data: dict[str, Any]
+    """The training data, as `distillation.json` describes it."""
 
 
-def prepare(
-    run: RunSettings, training: Mapping[str, Any], args: DistillationArguments, tokenizers: Mapping[str, Any]
-) -> Job:
+def prepare(run: Run, teacher_tokenizer: Any, student_tokenizer: Any) -> Job:
+    settings, args = run.settings, run.args
     set_seed(args.seed)  # loading initialises a head that the checkpoint lacks
-    columns = training.get("text_column"), training.get("text_pair_column"), run.label_column
-    corpus = read_corpus(run.data, *columns, run.dataset_config, run.encoding)
+    columns = run.training.get("text_column"), run.training.get("text_pair_column"), settings.label_column
+    corpus = read_corpus(settings.data, *columns, settings.dataset_config, settings.encoding)
     skipped = f"; skipped {corpus.skipped:,} without text" if corpus.skipped else ""
     say(f"Read {sum(map(len, corpus.splits.values())):,} rows: {corpus.columns}{skipped}.")
     if corpus.ignored:
         say(f"Ignored {listed(corpus.ignored)}: a split is named train, validation or test.")
 
-    teacher = _load(run.teacher, tokenizers["teacher"], None, "teacher")
-    student = None if run.student is None else _load(run.student, tokenizers["student"], teacher.tokenizer, "student")
+    teacher = _load(settings.teacher, teacher_tokenizer, None, "teacher")
+    student = (
+        None if settings.student is None else _load(settings.student, student_tokenizer, teacher.tokenizer, "student")
+    )
     if not teacher.trained and not any(row.label is not None for row in corpus.splits["train"]):
         raise DistillError(
             "The teacher has no trained head, and the training rows have no labels to fine-tune it on. "
             "Name the labels with --label_column, or use a fine-tuned teacher."
         )
-    _check_layers(run, args, teacher, student)
+    _check_layers(settings, args, teacher, student)
 
-    classes = _classes(run, corpus, teacher, student)
+    classes = _classes(settings, corpus, teacher, student)
     splits = complete_splits(corpus.splits, classes)
     counts = Counter(classes.number(row.label) for row in splits.train)
     say(f"Rows: {len(splits.train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
@@ -87,7 +96,9 @@ def prepare(
         teacher.model = _with_new_head(teacher.model, classes, args.seed)
     if student is not None and student.classes != classes.names:
         student.model = _with_new_head(student.model, classes, args.seed)
-    return Job(teacher, student, classes, splits)
+    train, validation = as_dataset(splits.train, classes), as_dataset(splits.validation, classes)
+    data = describe_data(train) | {"pairs": len(corpus.columns.texts) == 2}
+    return Job(teacher, student, classes, splits, train, validation, data)
 
 
 def load_metric(metric: Any, classes: int, criterion: str | None) -> Any:
@@ -139,11 +150,11 @@ def _load(source: Any, tokenizer: Any, fallback: Any, role: str) -> Loaded:
     return Loaded(copy.deepcopy(model) if isinstance(source, nn.Module) else model, tokenizer, trained)
 
 
-def _classes(run: RunSettings, corpus: Corpus, teacher: Loaded, student: Loaded | None) -> Classes:
-    if run.class_names and teacher.classes and not are_placeholders(teacher.classes):
+def _classes(settings: RunSettings, corpus: Corpus, teacher: Loaded, student: Loaded | None) -> Classes:
+    if settings.class_names and teacher.classes and not are_placeholders(teacher.classes):
         raise DistillError(f"The teacher names its classes already ({listed(teacher.classes)}). Drop --class_names.")
     counts = {name: Counter(row.label for row in rows if row.label is not None) for name, rows in corpus.splits.items()}
-    declared = run.class_names or corpus.class_names
+    declared = settings.class_names or corpus.class_names
     # A teacher can only learn the classes of its training rows, so a label seen elsewhere alone is a mistake.
     known = None if teacher.trained else counts["train"]
     classes = resolve_classes(
@@ -165,11 +176,11 @@ def _with_new_head(model: Any, classes: Classes, seed: int) -> Any:
     return fresh
 
 
-def _check_layers(run: RunSettings, args: DistillationArguments, teacher: Loaded, student: Loaded | None) -> None:
+def _check_layers(settings: RunSettings, args: DistillationArguments, teacher: Loaded, student: Loaded | None) -> None:
     config = (student or teacher).model.config
-    if run.student_layers is not None:
-        check_depth(run.student_layers, config)
-    depth = run.student_layers or config.num_hidden_layers
+    if settings.student_layers is not None:
+        check_depth(settings.student_layers, config)
+    depth = settings.student_layers or config.num_hidden_layers
     layer_pairs(args.layer_map or "uniform", depth, teacher.model.config.num_hidden_layers)
 
 
