@@ -5,9 +5,9 @@ TORCH ?= torch==2.13.0
 OPTIMUM := .venv-optimum
 TRANSFORMERS5 := .venv
 
-.PHONY: test lint demo format
+.PHONY: test lint demo format chromium
 
-test: lint $(OPTIMUM)/installed
+test: lint $(OPTIMUM)/installed chromium
 	$(TRANSFORMERS5)/bin/pytest -n 2
 	$(OPTIMUM)/bin/pytest -n 2
 
@@ -20,6 +20,12 @@ lint: $(TRANSFORMERS5)/installed
 format: $(TRANSFORMERS5)/installed
 	$(TRANSFORMERS5)/bin/ruff format .
 	$(TRANSFORMERS5)/bin/ruff check --fix .
+
+# The report's page is tested in a real browser.
+chromium:
+	@command -v chromium >/dev/null || [ -n "$$CHROMIUM" ] \
+		|| { apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| echo "Chromium could not be installed, so its test is skipped. Install it, or set CHROMIUM to its path."
 
 demo: $(OPTIMUM)/installed
 	$(OPTIMUM)/bin/accelerate launch recipes/bert_to_rbt3.py $(FLAGS)

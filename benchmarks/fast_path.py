@@ -6,22 +6,21 @@ Each row times one epoch; those with a cache time the second, when it is full.
 """
 
 import argparse
-import random
 import time
-from collections import Counter
 from contextlib import nullcontext
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PrinterCallback
 
 from hf_distill import DistillationArguments, DistillationTrainer, make_student
 from hf_distill.classes import class_names
 from hf_distill.compat import GROUP_BY_LENGTH
 from hf_distill.console import quiet_libraries
-from hf_distill.data.encoding import as_dataset, tokenize
+from hf_distill.data.corpus import read_corpus
 from hf_distill.data.labels import resolve_classes
-from hf_distill.data.sources import read_corpus
 from hf_distill.hardware import cpu_name, fast_arguments, tuned_process, usable_cores
 from hf_distill.results import as_text
 
@@ -60,9 +59,11 @@ def main() -> None:
 
     teacher = AutoModelForSequenceClassification.from_pretrained(flags.teacher)
     tokenizer = AutoTokenizer.from_pretrained(flags.teacher)
-    examples = random.Random(0).sample(read_corpus(flags.data).splits["train"], flags.rows)
-    labels = Counter(example.label for example in examples if example.label is not None)
-    dataset = tokenize(as_dataset(examples, resolve_classes(labels, None, class_names(teacher), None)), tokenizer, 512)
+    with TemporaryDirectory() as scratch:
+        corpus = read_corpus(flags.data, Path(scratch))
+        classes = resolve_classes(corpus.label_counts(), None, class_names(teacher), None)
+        train = corpus.splits["train"].renumbered([classes.numbers[label] for label in corpus.spellings])
+        dataset = Dataset.from_dict(train.sample(flags.rows).tokenized(tokenizer, 512)[:])
 
     options, rates = dict(PLAIN), {}
     for name, change in STEPS.items():

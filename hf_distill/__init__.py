@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_distill.arguments import DistillationArguments
     from hf_distill.deploy.export import export_onnx
-    from hf_distill.errors import DistillError
+    from hf_distill.errors import DistillError, GateError
     from hf_distill.serving.predictor import Predictor
     from hf_distill.students.cut import make_student
     from hf_distill.trainer import DistillationTrainer
@@ -20,6 +20,7 @@ __all__ = [
     "DistillResult",
     "DistillationArguments",
     "DistillationTrainer",
+    "GateError",
     "LossContext",
     "Predictor",
     "Term",
@@ -34,6 +35,7 @@ _MODULES = {
     "DistillResult": "workflows.distill",
     "DistillationArguments": "arguments",
     "DistillationTrainer": "trainer",
+    "GateError": "errors",
     "LossContext": "training.context",
     "Predictor": "serving.predictor",
     "Term": "training.terms",

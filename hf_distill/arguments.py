@@ -28,6 +28,9 @@ class DistillationArguments(TrainingArguments):
         "Layers that the hidden term compares: 'uniform', 'last', or (student, teacher) pairs, as a flag 1:4,2:8. "
         "0 is the embedding output.",
     )
+    class_weights: list[float] | str | None = option(
+        None, "Weights of the classes in the hard term: 'balanced', or one for each class, as a flag 1,5,2."
+    )
     teacher_weights: list[float] | None = option(None, "One weight for each teacher. Default: equal.")
     teacher_cache: str = option(
         "auto", "'on' stores the teacher's outputs; 'auto' too, until inputs prove not to repeat; 'off' never."
@@ -44,6 +47,11 @@ class DistillationArguments(TrainingArguments):
         self.hidden_weight = _number("hidden_weight", self.hidden_weight, "of 0 or more")
         self.teacher_cache_max_gb = _number("teacher_cache_max_gb", self.teacher_cache_max_gb, "of 0 or more")
         self.layer_map = _layer_map(self.layer_map)
+        if self.class_weights not in (None, "balanced"):
+            given = self.class_weights.split(",") if isinstance(self.class_weights, str) else self.class_weights or []
+            self.class_weights = [
+                _number("class_weights", each, "of 0 or more for each class, or 'balanced'") for each in given
+            ]
         if self.teacher_weights is not None:
             self.teacher_weights = [_number("teacher_weights", each, "of 0 or more") for each in self.teacher_weights]
         if self.teacher_cache not in ("auto", "on", "off"):

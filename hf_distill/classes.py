@@ -1,6 +1,6 @@
 """Matching the classes of two models, or of a model and a data set, by name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hf_distill.errors import DistillError, listed
@@ -21,12 +21,14 @@ def label_maps(names: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
 
 
-def find_class(name: str, names: Sequence[str]) -> int | None:
-    """The position of `name`. Case and outer spaces are ignored, unless they tell two classes apart."""
-    if name in names:
-        return names.index(name)
-    matches = [index for index, each in enumerate(names) if each.strip().casefold() == name.strip().casefold()]
-    return matches[0] if len(matches) == 1 else None
+def find_classes(wanted: Iterable[str], names: Sequence[str]) -> list[int | None]:
+    """The position of each wanted name. Case and outer spaces are ignored, unless they tell two classes apart."""
+    exact = {name: index for index, name in enumerate(names)}
+    loose: dict[str, int | None] = {}
+    for index, name in enumerate(names):
+        key = name.strip().casefold()
+        loose[key] = None if key in loose else index
+    return [exact.get(name, exact.get(name.strip(), loose.get(name.strip().casefold()))) for name in wanted]
 
 
 def class_order(student: Sequence[str] | None, teacher: Sequence[str] | None) -> list[int] | None:
@@ -35,7 +37,7 @@ def class_order(student: Sequence[str] | None, teacher: Sequence[str] | None) ->
         return None
     if len(student) == len(teacher) and (are_placeholders(student) or are_placeholders(teacher)):
         return None
-    order = [index for name in student if (index := find_class(name, teacher)) is not None]
+    order = [index for index in find_classes(student, teacher) if index is not None]
     if len(student) != len(teacher) or len(set(order)) != len(teacher):
         raise DistillError(
             f"The student has {len(student)} classes ({listed(student)}) and the teacher {len(teacher)} "

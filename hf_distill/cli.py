@@ -1,19 +1,22 @@
 """The `hf-distill` command. Each subcommand imports only what it needs, so `predict` and `bench` run without torch."""
 
 import argparse
-import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from hf_distill import __version__
-from hf_distill.errors import DistillError
+from hf_distill.data.columns import Columns, find_texts
+from hf_distill.data.readers import READERS, read_table
+from hf_distill.data.table import ReadOptions, Table
+from hf_distill.data.writers import check_writable, json_line, write_rows
+from hf_distill.errors import DistillError, GateError
 
-TEXTS_AT_A_TIME = 2048
+TEXTS_TIMED = 10_000
+GATE_MISSED = 3
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -34,6 +37,9 @@ def errors_as_messages() -> Iterator[None]:
     """End with one message, and no traceback, for anything that the user can fix."""
     try:
         yield
+    except GateError as error:
+        print(f"Failed: {error}", file=sys.stderr)
+        sys.exit(GATE_MISSED)
     except DistillError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
@@ -56,6 +62,7 @@ def export(argv: Sequence[str]) -> None:
     parser.add_argument("--output_dir", help="Default: the model's own folder.")
     parser.add_argument("--max_length", type=_positive, help="Tokens kept of each text. Default: as in training.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Let the model run code of its own.")
     flags = parser.parse_args(argv)
     from hf_distill.deploy.export import export_onnx
 
@@ -63,37 +70,67 @@ def export(argv: Sequence[str]) -> None:
 
 
 def predict(argv: Sequence[str]) -> None:
-    """Classify texts with an exported model, and print a line of JSON for each."""
+    """Classify texts with an exported model. Each row comes out as it went in, with the answer added."""
     parser = _serving_parser(predict)
     parser.add_argument("texts", nargs="*", help="Default: the rows of --data, or else the lines of standard input.")
-    parser.add_argument("--top_k", type=_positive, help="Print this many classes for each text.")
+    parser.add_argument("--output", type=Path, help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
+    parser.add_argument("--top_k", type=_positive, default=1, help="Give this many classes for each text.")
     parser.add_argument("--fp32", action="store_true", help="Use the fp32 model, not the int8 one.")
     parser.add_argument("--batch_size", type=_positive, default=32)
+    parser.add_argument("--threads", type=_positive, help="Default: all cores.")
     flags = parser.parse_intermixed_args(argv)
     if flags.texts and flags.data:
         parser.error("give texts or --data, not both")
     from hf_distill.serving.predictor import Predictor
+    from hf_distill.workflows.predict import ROWS_AT_A_TIME, answer_columns, predict_rows
 
-    predictor = Predictor.from_pretrained(flags.model, quantized=not flags.fp32, threads=flags.threads)
-    texts = _file_texts(flags) if flags.data else iter(flags.texts or (line.rstrip("\r\n") for line in sys.stdin))
-    typed = not (flags.data or flags.texts) and sys.stdin.isatty()
-    while chunk := list(islice(texts, 1 if typed else TEXTS_AT_A_TIME)):
-        answers = predictor(chunk, flags.top_k or "best", flags.batch_size)
-        sys.stdout.buffer.write("".join(f"{json.dumps(each, ensure_ascii=False)}\n" for each in answers).encode())
-        sys.stdout.flush()
+    if flags.output:
+        check_writable(flags.output, flags.overwrite)
+    table, columns = _read_texts(flags) if flags.data else (_typed(flags.texts or sys.stdin), Columns(("text",)))
+    predictor = Predictor.from_pretrained(flags.model, not flags.fp32, threads=flags.threads, provider=flags.provider)
+    added = answer_columns(table.columns, min(flags.top_k, len(predictor.labels)))
+    interactive = not (flags.data or flags.texts) and sys.stdin.isatty()
+    rows = predict_rows(predictor, table.rows, columns, added, flags.batch_size, 1 if interactive else ROWS_AT_A_TIME)
+    if flags.output:
+        write_rows(flags.output, [*table.columns, *added], rows)
+        return
+    for row in rows:
+        sys.stdout.buffer.write(json_line(row).encode())
+        if interactive:
+            sys.stdout.flush()
+    sys.stdout.flush()
 
 
 def bench(argv: Sequence[str]) -> None:
     """Time an exported model on this machine, tokenization included."""
     parser = _serving_parser(bench)
-    parser.add_argument("--batch_sizes", type=_positive, nargs="+", default=[1, 32])
-    parser.add_argument("--calls", type=_positive, default=100, help="Timed calls for each row of the table.")
+    parser.add_argument("--files", choices=["fp32", "int8"], nargs="+", default=["fp32", "int8"])
+    parser.add_argument("--threads", type=_positive, nargs="+", default=[None], help="Default: all cores.")
+    parser.add_argument(
+        "--lengths", type=_positive, nargs="+", help="In tokens. Default: those of --data, or 16 and 128."
+    )
+    parser.add_argument("--batch_sizes", type=_positive, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--calls", type=_positive, default=200, help="The most timed calls for each row of the table.")
     flags = parser.parse_args(argv)
-    from hf_distill.results import as_text
-    from hf_distill.serving.bench import bench_rows
+    from hf_distill.serving.bench import HEADINGS, bench_rows
 
-    texts = list(islice(_file_texts(flags), 10_000)) if flags.data else None
-    print(as_text(bench_rows(flags.model, texts, flags.batch_sizes, flags.calls, flags.threads)))
+    texts = None
+    if flags.data:
+        table, columns = _read_texts(flags)
+        texts = list(islice(filter(any, map(columns.text, table.rows)), TEXTS_TIMED))
+    grid = flags.files, flags.threads, flags.lengths, flags.batch_sizes
+    for number, row in enumerate(bench_rows(flags.model, texts, *grid, flags.calls, flags.provider)):
+        for line in [row] if number else [HEADINGS, row]:  # each as it is ready, and no heading above an error
+            print("  ".join(cell.rjust(len(heading)) for cell, heading in zip(line, HEADINGS)), flush=True)
+
+
+def report(argv: Sequence[str]) -> None:
+    """Compare any teacher and student on a test file."""
+    from hf_distill.workflows.flags import read_report_flags
+    from hf_distill.workflows.report import report_on
+
+    report_on(read_report_flags(argv, prog="hf-distill report", description=report.__doc__))
 
 
 def push(argv: Sequence[str]) -> None:
@@ -111,7 +148,7 @@ def push(argv: Sequence[str]) -> None:
 
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
-    each.__name__: each for each in (run, export, predict, bench, push)
+    each.__name__: each for each in (run, export, predict, bench, report, push)
 }
 
 
@@ -123,21 +160,24 @@ def _parser(command: Callable[..., None], model_help: str) -> argparse.ArgumentP
 
 def _serving_parser(command: Callable[..., None]) -> argparse.ArgumentParser:
     parser = _parser(command, "An exported folder, or a Hub id.")
-    parser.add_argument("--data", type=Path, help="A CSV, TSV, JSON Lines or Parquet file of texts.")
+    parser.add_argument("--data", type=Path, help=f"A file of texts: {', '.join(READERS)}.")
     parser.add_argument("--text_column")
     parser.add_argument("--text_pair_column")
-    parser.add_argument("--encoding", default="utf-8-sig")
-    parser.add_argument("--threads", type=_positive, help="Default: all cores.")
+    parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--sheet", help="The sheet of a workbook that has several.")
+    parser.add_argument(
+        "--provider", default="cpu", help="An installed ONNX Runtime provider, such as cuda or openvino."
+    )
     return parser
 
 
-def _file_texts(flags: argparse.Namespace) -> Iterator[Any]:
-    from hf_distill.data.columns import Columns, find_texts
-    from hf_distill.data.tables import read_table
+def _read_texts(flags: argparse.Namespace) -> tuple[Table, Columns]:
+    table = read_table(flags.data, ReadOptions(flags.encoding, flags.sheet))
+    return table, Columns(find_texts(table, flags.text_column, flags.text_pair_column))
 
-    table = read_table(flags.data, flags.encoding)
-    columns = Columns(find_texts(table, flags.text_column, flags.text_pair_column))
-    return map(columns.text, table.rows)
+
+def _typed(lines: Iterable[str]) -> Table:
+    return Table("the input", ["text"], ({"text": line.rstrip("\r\n")} for line in lines))
 
 
 def _positive(text: str) -> int:

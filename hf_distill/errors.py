@@ -1,10 +1,14 @@
 """The error that hf_distill raises for anything its user can fix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class DistillError(ValueError):
     """Bad input. The message names the cause and the fix, and the command line prints nothing else."""
+
+
+class GateError(DistillError):
+    """The job is finished and every file is kept, but the student missed `max_drop` or `max_latency_ms`."""
 
 
 def listed(values: Iterable[object], most: int = 12) -> str:
@@ -12,6 +16,13 @@ def listed(values: Iterable[object], most: int = 12) -> str:
     quoted = [repr(value) for value in values]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that led to it. Libraries often wrap the one that tells what happened."""
+    while error is not None:
+        yield error
+        error = error.__context__
 
 
 def first_line(error: BaseException) -> str:

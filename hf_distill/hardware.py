@@ -1,13 +1,16 @@
 """Getting the most from the machine at hand."""
 
 import ctypes
+import gc
 import os
 import platform
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import joblib
+import psutil
 import torch
 
 from hf_distill.compat import GROUP_BY_LENGTH
@@ -20,6 +23,10 @@ MALLOC_KEEPING = {M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0}
 
 def cpu_name() -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def usable_cores() -> int:
@@ -70,6 +77,29 @@ def tuned_process() -> Iterator[None]:
             restore.callback(_configure_malloc, MALLOC_DEFAULTS)
             _configure_malloc(MALLOC_KEEPING)
         yield
+
+
+@contextmanager
+def added_memory() -> Iterator[Callable[[], int]]:
+    """Gives a function that tells how far the block raised the process's resident memory at its peak, in bytes."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        _configure_malloc({})  # memory that is free but kept would hide what the block needs
+    process, stop = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not stop.wait(0.002):
+            samples.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield lambda: max(samples) - samples[0]
+    finally:
+        samples.append(process.memory_info().rss)
+        stop.set()
+        watcher.join()
 
 
 def _configure_malloc(options: dict[int, int]) -> None:

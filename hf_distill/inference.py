@@ -18,6 +18,10 @@ class TorchPredictor:
         self.max_length = length_limit(model, tokenizer, max_length)
         self.input_names = input_names(model)
 
+    def truncated_share(self, texts: Sequence[Text]) -> float:
+        encoded = self.tokenizer(list(texts), truncation=True, max_length=self.max_length + 1)
+        return float(np.mean([len(ids) > self.max_length for ids in encoded["input_ids"]]))
+
     @torch.inference_mode()
     def hidden_mean_square(self, texts: Sequence[Text], layers: Sequence[int]) -> float:
         """The mean square of these layers' hidden states, over real tokens."""

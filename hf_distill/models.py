@@ -3,18 +3,22 @@
 import copy
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import xxhash
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
 from hf_distill.console import quiet_libraries
-from hf_distill.errors import DistillError, first_line
+from hf_distill.errors import DistillError, causes, first_line
 
 ModelSource = str | os.PathLike[str] | nn.Module
 
@@ -35,10 +39,33 @@ VOCABULARY_FILES = (
 )
 
 
+_remote_code_trusted = ContextVar("remote_code_trusted", default=False)
+
+
+@contextmanager
+def trusting_remote_code(trusted: bool) -> Iterator[None]:
+    """Let the models that are loaded inside the block run code of their own. A job loads them again at each stage."""
+    token = _remote_code_trusted.set(trusted or _remote_code_trusted.get())
+    try:
+        yield
+    finally:
+        _remote_code_trusted.reset(token)
+
+
 def _load(loader: Any, source: str | os.PathLike[str], **options: Any) -> Any:
     try:
-        return loader.from_pretrained(os.fspath(source), trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+        return loader.from_pretrained(os.fspath(source), trust_remote_code=_remote_code_trusted.get(), **options)
+    except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
+        if any(isinstance(each, UnpicklingError) for each in causes(error)):
+            raise DistillError(
+                f"The pickled checkpoint of {os.fspath(source)!r} is damaged or holds more than weights, and loading "
+                "it could run code. Get a copy of the model in safetensors."
+            ) from error
+        if "trust_remote_code" in str(error):
+            raise DistillError(
+                f"{os.fspath(source)!r} needs to run code of its own. If you trust it, pass --trust_remote_code, "
+                "or load the model yourself and pass the object."
+            ) from error
         raise DistillError(
             f"Cannot load {os.fspath(source)!r}. Check that it is a model's folder, or a Hub id that you can reach "
             f"(`hf auth login` for a private one). transformers said: {first_line(error)}"

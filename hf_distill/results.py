@@ -1,21 +1,36 @@
-"""The table of results, laid out once for the terminal and for the model card."""
+"""The table of results, laid out once for the terminal, the report and the model card."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-HEADINGS = {"accuracy": "Accuracy", "macro_f1": "Macro-F1", "agreement": "Agreement"}
+HEADINGS = {
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro-F1",
+    "agreement": "Agreement",
+    "calibration_error": "Calibration error",
+}
+# key: (heading, format, whether the short table has it)
+COSTS = {
+    "parameters": ("Parameters", ",d", False),
+    "size_mb": ("Size (MB)", ".1f", True),
+    "peak_memory_mb": ("Peak memory (MB)", ".0f", False),
+    "p50_ms": ("p50 (ms)", ".2f", True),
+    "p95_ms": ("p95 (ms)", ".2f", True),
+    "texts_per_second": ("Texts/s", ",.0f", False),
+}
 
 
-def result_rows(models: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+def result_rows(models: Sequence[Mapping[str, Any]], in_full: bool = False) -> list[list[str]]:
     """The heading row, then one row for each model. Our scores are in percent; a user's metric is left as it is."""
-    metrics = list(dict.fromkeys(name for model in models for name in model["metrics"]))
-    rows = [["Model", *(HEADINGS.get(name, name) for name in metrics), "Size (MB)", "Latency (ms)", "Speed-up"]]
+    metrics = [name for name in models[0]["metrics"] if in_full or name != "calibration_error"]
+    costs = {key: (heading, form) for key, (heading, form, in_short) in COSTS.items() if in_full or in_short}
+    rows = [
+        ["Model", *(HEADINGS.get(name, name) for name in metrics), *(each for each, _ in costs.values()), "Speed-up"]
+    ]
     for model in models:
-        scores = [_score(name, model["metrics"].get(name)) for name in metrics]
-        speed_up = models[0]["latency_ms"] / model["latency_ms"]
-        rows.append(
-            [model["name"], *scores, f"{model['size_mb']:.1f}", f"{model['latency_ms']:.2f}", f"{speed_up:.1f}x"]
-        )
+        scores = [_score(name, model["metrics"][name]) for name in metrics]
+        figures = [format(model[key], form) for key, (_, form) in costs.items()]
+        rows.append([model["name"], *scores, *figures, f"{models[0]['p50_ms'] / model['p50_ms']:.1f}x"])
     return rows
 
 
@@ -27,7 +42,5 @@ def as_text(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _score(name: str, value: float | None) -> str:
-    if value is None:
-        return "-"
+def _score(name: str, value: float) -> str:
     return f"{100 * value:.2f}" if name in HEADINGS else f"{value:.4f}"

@@ -39,7 +39,9 @@ class DistillationTrainer(TeachingTrainer):
     def hard_loss(self, context: LossContext) -> Tensor:
         """The task's own loss for each label. It is also `eval_loss`."""
         if self.hard_loss_func is None:
-            return self.task.hard_loss(context.student, context.batch, self.args.label_smoothing_factor)
+            return self.task.hard_loss(
+                context.student, context.batch, self.args.label_smoothing_factor, self.class_weights
+            )
         # Given this batch's own count, the function returns a mean whether or not it uses the count.
         labelled = context.masks["label"]
         labels = context.batch[self.label_names[0]].masked_fill(~labelled, NO_LABEL)

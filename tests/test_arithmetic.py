@@ -132,6 +132,16 @@ def test_compute_loss_func_is_the_hard_term(uses_count):
     assert tiny.distance(custom, tiny.trained(learning_rate=0.1, **shared)) < 1e-6
 
 
+def test_balanced_class_weights_give_each_class_the_same_say():
+    data = tiny.dataset(8).remove_columns("labels").add_column("labels", [0, 0, 0, 0, 0, 0, 2, -100])
+    batch = whole_batch(data)
+    labels = batch.pop("labels")
+    each = functional.cross_entropy(tiny.model()(**batch).logits, labels, reduction="none")
+    for weights in ("balanced", f"{7 / 12},1,3.5"):
+        trainer = tiny.trainer(train_dataset=data, alpha=0, class_weights=weights)
+        assert tiny.loss(trainer) == pytest.approx((each[:6].mean() + each[6]).item() / 2, abs=1e-6)
+
+
 def test_gradient_checkpointing_does_not_change_the_update():
     plain, checkpointed = (tiny.trained(hidden_weight=5, gradient_checkpointing=on) for on in (False, True))
     assert tiny.distance(plain, checkpointed) < 1e-6

@@ -1,4 +1,5 @@
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -138,6 +139,19 @@ def test_rows_past_the_cap_run_live():
     assert 128 < rows < 256
     assert cache_bytes() <= 200_000
     assert tiny.distance(capped, run(teacher_cache="off", **options)[0]) < 1e-5
+
+
+def test_two_runs_at_once_share_a_named_cache():
+    script = (
+        "from tests import tiny; tiny.trained(hidden_weight=1, teacher_cache_dir='shared', "
+        "train_dataset=tiny.dataset(600), per_device_train_batch_size=2, learning_rate=0, seed={})"
+    )
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda seed: tiny.python("-c", script.format(seed)), (1, 2)))
+    options = {"train_dataset": tiny.dataset(600), "num_train_epochs": 1, "per_device_train_batch_size": 600}
+    cached, rows = run(teacher_cache_dir="shared", **options)
+    assert rows == 0
+    assert tiny.distance(cached, run(teacher_cache="off", **options)[0]) < 1e-5
 
 
 def test_the_least_recently_used_file_is_evicted_and_other_files_are_not():

@@ -1,18 +1,22 @@
 import json
+import tempfile
 from collections import Counter
 from pathlib import Path
 
 import datasets
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from sklearn.metrics import accuracy_score, f1_score
 
 from hf_distill import DistillError
+from hf_distill.data import corpus as corpora
 from hf_distill.data.labels import check_positions, resolve_classes
-from hf_distill.data.sources import Example, read_corpus
+from hf_distill.data.readers import read_table
+from hf_distill.data.rows import Rows
 from hf_distill.data.splits import complete_splits
-from hf_distill.data.tables import read_table
+from hf_distill.data.table import ReadOptions
 from hf_distill.tasks import DEFAULT_TASK
 from tests import tiny
 
@@ -20,8 +24,28 @@ ROWS = [('He said "no", twice', "neg"), ("NA", "pos"), ("007", None), ("两行\n
 CLASS_LABEL = datasets.ClassLabel(names=["pos", "neg"])
 
 
+def read_corpus(data, encoding="utf-8", sheet=None, **columns):
+    return corpora.read_corpus(data, Path(tempfile.mkdtemp(dir=".")), options=ReadOptions(encoding, sheet), **columns)
+
+
 def read(data, split="train", **options):
-    return [(example.text, example.label) for example in read_corpus(data, **options).splits[split]]
+    corpus = read_corpus(data, **options)
+    return listed(corpus.splits[split], list(corpus.spellings))
+
+
+def listed(rows, names):
+    return [(text, None if label < 0 else names[label]) for text, label in zip(rows.texts(), rows.labels)]
+
+
+def workbook(name, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(name)
+    return name
 
 
 def written(name, text, encoding="utf-8"):
@@ -52,6 +76,14 @@ def saved(write, name):
         lambda: written("a.jsonl", "\n".join(json.dumps({"text": t} | ({"label": c} if c else {})) for t, c in ROWS)),
         lambda: saved(as_dataset().to_parquet, "a.parquet"),
         lambda: saved(as_dataset().save_to_disk, "saved"),
+        lambda: workbook("a.xlsx", Data=[("text", "label"), *ROWS], Empty=[]),
+        lambda: workbook("a.xlsx", Data=[[None, "May"], [], *((None, *row) for row in [("Review", "Mood"), *ROWS])]),
+        lambda: tiny.write_csv("a.txt", ROWS, delimiter="\t"),
+        lambda: tiny.write_csv("a.csv", [("From", "May"), ("text", "label"), *ROWS], header=("sep=|",), delimiter="|"),
+        lambda: written("a.json", "\ufeff" + json.dumps([{"text": t, "label": c} for t, c in ROWS], indent=2)),
+        lambda: written("a.json", json.dumps({"version": 1, "data": [{"text": t, "label": c} for t, c in ROWS]})),
+        lambda: saved(pd.DataFrame(ROWS, columns=["text", "label"]).to_json, "a.json"),
+        lambda: saved(datasets.Dataset.from_list([{"text": t, "label": c} for t, c in ROWS]).to_json, "a.json"),
         as_dataset,
         lambda: pd.DataFrame(ROWS, columns=["text", "label"]),
     ],
@@ -88,7 +120,7 @@ def test_what_the_texts_hold_never_decides_the_separator_and_blank_rows_keep_the
     assert read(written("a.tsv", "label\ttext\n" + "".join(f"1\t{text}\n" for text in texts))) == [
         (t, "1") for t in texts
     ]
-    table = read_table(Path(written("b.csv", 'headline\na; b\n""\nc; d\n')))
+    table = read_table(Path(written("b.csv", 'headline\na; b\n""\nc; d\n')), ReadOptions())
     assert list(table.rows) == [{"headline": "a; b"}, {"headline": ""}, {"headline": "c; d"}]
 
 
@@ -99,9 +131,23 @@ def test_quotes_in_an_unquoted_tsv_are_text():
 
 
 def test_pairs_numbers_and_rows_without_text():
-    corpus = read_corpus(written("a.csv", "hypothesis,premise,label\nb,a,1.0\n,,2\nd,c, 1\n"))
-    assert corpus.splits["train"] == [Example(("a", "b"), "1"), Example(("c", "d"), "1")]
-    assert corpus.skipped == 1
+    name = written("a.csv", "hypothesis,premise,label\nb,a,1.0\n,,2\n,,\nd,c, 1\n")
+    assert read(name) == [(("a", "b"), "1"), (("c", "d"), "1")]
+    assert read_corpus(name).summary() == (
+        "Read 2 rows: texts from 'premise' and 'hypothesis', labels from 'label'; "
+        "skipped 1 without text; skipped 1 empty."
+    )
+
+
+def test_a_plain_text_file_is_one_text_a_line():
+    assert read(written("a.txt", '\ufeff"one", two\r\n\r\nnull\r\n')) == [('"one", two', None), ("null", None)]
+
+
+def test_a_workbook_with_several_tables_needs_its_sheet_named_and_numbers_become_labels():
+    name = workbook("a.xlsx", May=[("text", "label"), ("a", 1)], June=[("text", "label"), (7, 2.0), ("b", 2)])
+    with pytest.raises(DistillError, match=r"sheets 'May', 'June'\. Name one of them with --sheet"):
+        read(name)
+    assert read(name, sheet="June") == [("7", "2"), ("b", "2")]
 
 
 def test_columns_and_encodings_can_be_named():
@@ -128,6 +174,11 @@ def test_columns_and_encodings_can_be_named():
         ("a.jsonl", '{"text": "a"}\n{"text"\n', "line 2 is not JSON"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "multi-label"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
+        ("a.xlsx", "text,label", "not a whole xlsx"),
+        ("a.json", '[{"text": "a"},]', "is not JSON"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "where the rows"),
+        ("a.txt", "good\t1\nbad\t0\n", "looks like a table"),
+        ("a.csv", "text,label\n,a\n", "'text' of a.csv is empty"),
         ("a.doc", "", "Save it as one of"),
     ],
 )
@@ -167,7 +218,7 @@ def test_classes(labels, declared, teacher, student, names, numbers, by_position
         Counter(labels.split()), *(each and each.split() for each in (declared, teacher, student))
     )
     assert classes.names == names.split()
-    assert [classes.number(label) for label in labels.split()] == numbers
+    assert [classes.numbers[label] for label in labels.split()] == numbers
     assert classes.by_position == by_position
 
 
@@ -203,37 +254,36 @@ def test_a_wrong_order_is_told_from_a_weak_teacher():
         check_positions((gold + 1) % 3, gold, ["a", "b", "c"])
 
 
+NAMES = [*tiny.CLASSES, "rare"]
+
+
 def split(**given):
-    classes = resolve_classes(Counter([*tiny.CLASSES, "rare"]), None, None, None)
-    return complete_splits({name: [Example(*row) for row in rows] for name, rows in given.items()}, classes)
+    numbered = {
+        name: [(text, NAMES.index(label) if label else -100) for text, label in rows] for name, rows in given.items()
+    }
+    folder = Path(tempfile.mkdtemp(dir="."))
+    return complete_splits({name: Rows.write(rows, False, folder) for name, rows in numbered.items()})
 
 
 def test_automatic_splits_keep_duplicates_together_and_rare_classes_in_training():
     rows = tiny.reviews(1000)
-    extra = [(f" {text.upper()}", None) for text, _ in rows] + [(f"odd {n}", "rare") for n in range(4)]
-    small, large = split(train=rows[:500]), split(train=rows + extra)
-    train, validation, test = (
-        {row.text.strip().lower() for row in part} for part in (large.train, large.validation, large.test)
+    splits = split(
+        train=rows + [(f" {text.upper()}", None) for text, _ in rows] + [(f"odd {n}", "rare") for n in range(4)]
     )
+    parts = splits.train, splits.validation, splits.test
+    train, validation, test = ({text.strip().lower() for text in part.texts()} for part in parts)
     assert len(train) + len(validation) + len(test) == len(train | validation | test) == 1004
     assert 70 < len(validation) < 130
     assert 70 < len(test) < 130
-    assert set(small.test) <= set(large.test)
-    assert sum(row.label == "rare" for row in large.train) == 4
-    assert large.test_is_automatic
+    assert sum(splits.train.labels == NAMES.index("rare")) == 4
+    assert splits.test_is_automatic
 
 
 def test_a_given_validation_split_becomes_the_test_set_when_the_test_labels_are_hidden():
     unseen = tiny.reviews(10, seed=1)
     splits = split(train=tiny.reviews(100), validation=unseen, test=[("hidden", None)])
-    assert [(row.text, row.label) for row in splits.test] == unseen
+    assert listed(splits.test, NAMES) == unseen
     assert (len(splits.train) + len(splits.validation), splits.test_is_automatic) == (100, False)
-
-
-def test_test_rows_that_repeat_training_rows_are_counted():
-    rows = tiny.reviews(100)
-    splits = split(train=rows[:90], validation=rows[:5], test=rows[80:])
-    assert splits.notes == ["10 of the 20 test texts occur in the training rows too."]
 
 
 def test_too_few_rows_are_refused():

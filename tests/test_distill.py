@@ -12,7 +12,6 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_distill import DistillationTrainer, DistillError, Predictor, distill, hardware
 from hf_distill.cli import main
-from hf_distill.training.progress import ProgressBar
 from tests import tiny
 
 ROWS = tiny.reviews(400, seed=11)
@@ -50,8 +49,24 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
 
     result = tiny.python("-m", "hf_distill", "run", *flags, "--metric", "mistakes.py")
 
-    assert sorted(os.listdir("run")) == ["config.yaml", "report.json", "student", "teacher", "teacher_cache"]
-    bars = ("Fine-tuning the teacher:", "Distilling:", "Scoring the ")
+    assert sorted(os.listdir("run")) == [
+        ".work",
+        "baseline",
+        "config.yaml",
+        "report.html",
+        "report.json",
+        "student",
+        "teacher",
+        "teacher_cache",
+    ]
+    bars = (
+        "Fine-tuning the teacher:",
+        "Distilling:",
+        "Training the baseline:",
+        "Scoring the ",
+        "Timing:",
+        "Testing robustness:",
+    )
     assert [line for line in result.stderr.splitlines() if line and not line.startswith(bars)] == []
     assert "left" in result.stderr
     assert "upper bound" not in result.stdout
@@ -59,9 +74,9 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
     for model in report["models"]:
         (line,) = [line for line in result.stdout.splitlines() if line.startswith(model["name"])]
         assert f"{100 * model['metrics']['accuracy']:.2f}" in line
-        assert model["metrics"]["accuracy"] > 0.9
+        assert model["metrics"]["accuracy"] > 0.9 or model["key"] == "baseline"
         assert model["metrics"]["mistakes"] == round((1 - model["metrics"]["accuracy"]) * report["test_rows"])
-    assert report["models"][2]["size_mb"] == Path("run/student/onnx/model_quantized.onnx").stat().st_size / 1e6
+    assert report["models"][3]["size_mb"] == Path("run/student/onnx/model_quantized.onnx").stat().st_size / 1e6
     assert [answer["label"] for answer in Predictor.from_pretrained("run/student")(["a great film", "dull"])] == [
         "good",
         "bad",
@@ -105,7 +120,9 @@ def test_pairs_without_labels_get_agreement_and_no_accuracy(trained_teacher):
     for name, rows in (("train", pairs[:300]), ("test", pairs[300:])):
         tiny.write_csv(f"data/{name}.tsv", rows, header=("sentence1", "sentence2"), delimiter="\t")
     result = distill(trained_teacher, data="data", **QUICK)
-    assert result.metrics["int8"].keys() == {"agreement", "size_mb", "latency_ms"}
+    assert result.metrics.keys() == {"teacher", "student", "int8"}
+    for name in ("report.json", "report.html", "student/README.md"):
+        assert "accuracy" not in Path("run", name).read_text().lower().replace('"teacher_accuracy": null', "")
     assert result.metrics["int8"]["agreement"] > 0.8
     with pytest.raises(DistillError, match="trained on pairs"):
         Predictor.from_pretrained(result.student_dir)(["one text"])
@@ -123,26 +140,11 @@ def test_placeholder_classes_are_printed_and_checked(trained_teacher, capsys):
     assert Predictor.from_pretrained(result.student_dir)("a great film")[0]["label"] == "strong"
 
 
-def test_an_interrupted_run_is_kept_and_resumes(trained_teacher, monkeypatch):
-    data = tiny.write_csv("reviews.csv", ROWS)
-    with monkeypatch.context() as patch:
-        patch.setattr(ProgressBar, "on_epoch_begin", lambda _, args, state, *a, **k: 1 / (2 - state.epoch) and None)
-        with pytest.raises(ZeroDivisionError):
-            distill(trained_teacher, data=data, **QUICK)
-    with pytest.raises(DistillError, match="--resume_from_checkpoint true"):
-        distill(trained_teacher, data=data, **QUICK)
-    resumed = distill(trained_teacher, data=data, resume_from_checkpoint="true", **QUICK)
-    whole = distill(trained_teacher, data=data, **QUICK | {"output_dir": "whole"})
-    assert (resumed.student_dir / "model.safetensors").read_bytes() == (
-        whole.student_dir / "model.safetensors"
-    ).read_bytes()
-
-
 def test_two_processes_make_one_run():
     tiny.save(tiny.model(spread=0.02).base_model, "base")
     flags = ["--teacher", "base", "--data", tiny.write_csv("reviews.csv", ROWS[:100]), "--student_layers", "1"]
     output = tiny.torchrun("-m", "hf_distill", "run", *flags, "--output_dir", "run").stdout
-    assert output.count("Student (int8 ONNX)") == 1
+    assert output.count("\nint8 student") == 1
     assert json.loads(Path("run/student/distillation.json").read_text())["settings"]["processes"] == 2
 
 
@@ -156,10 +158,13 @@ def test_two_processes_make_one_run():
         ({"student_layers": None}, "No student was given"),
         ({"student": "tester/absent"}, "Cannot load 'tester/absent'"),
         ({"class_names": ["a", "b", "c"]}, "names its classes already"),
-        ({"resume_from_checkpoint": "absent"}, "which is no checkpoint"),
+        ({"resume_from_checkpoint": "true"}, "give the same command"),
         ({"metric_for_best_model": "f1"}, "Use one of 'loss', 'accuracy', 'macro_f1'"),
         ({"metric": SimpleNamespace(name="f1", compute=lambda **_: 1 / 0)}, "'f1' cannot score 3 classes"),
         ({"per_device_train_batch_size": 0}, "Use a number above 0"),
+        ({"class_weights": [1, 2], "baseline": False}, "class_weights has 2 entries"),
+        ({"label_column": "none", "max_drop": 1}, "test rows have no labels"),
+        ({"ood_data": "absent.txt"}, "no file 'absent.txt'"),
         ({"temprature": 2}, "Did you mean 'temperature'"),
         ({"lr_scheduler_type": "wavy"}, "transformers refuses"),
         ({"output_dir": "reviews.csv/run"}, "Cannot make the folder"),

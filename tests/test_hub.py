@@ -119,9 +119,9 @@ def test_a_run_pushes_once_and_a_failed_push_can_be_retried(hub):
     assert_nothing_private(pushed.files, *(text for text, _ in rows))
     card = ModelCard(pushed.files["README.md"].decode())
     assert card.data.base_model == "tester/base"
-    assert all(text in card.text for text in ("a fine-tuned copy of", "| Student (int8 ONNX) |", "Predictor"))
+    assert all(text in card.text for text in ("a fine-tuned copy of", "| int8 student |", "Predictor"))
 
-    result = distill(**options, overwrite=True, onnx=False, hub_model_id="plain")
+    result = distill(**options, onnx=False, hub_model_id="plain")  # the run is unfinished until it has pushed
     assert hub.repositories[result.repo_id].uploads == [STUDENT]
 
 

@@ -40,5 +40,5 @@ def test_the_installed_package_runs_the_main_job(source, project, trained_teache
     assert python("-c", "import hf_distill; print(hf_distill.__file__)").startswith(str(site))
     assert (site / "hf_distill/py.typed").exists()
     flags = ["--teacher", trained_teacher, "--data", tiny.write_csv("a.csv", tiny.reviews(80)), "--student_layers", "4"]
-    assert "int8 ONNX" in python(site / "bin/hf-distill", "run", *flags, "--output_dir", "run", "--threads", "1")
+    assert "int8 student" in python(site / "bin/hf-distill", "run", *flags, "--output_dir", "run", "--threads", "1")
     assert '"good"' in python(site / "bin/hf-distill", "predict", "run/student", "the film was great")

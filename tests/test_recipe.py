@@ -45,7 +45,7 @@ def test_the_headlines_are_distinct_and_balanced():
 def test_under_accelerate_it_uses_every_core_and_says_when_it_cuts_the_student():
     output = tiny.python("-m", "accelerate.commands.launch", RECIPE, "--teacher_epochs", "1", "--max_steps", "5").stdout
     assert f"of {usable_cores()} thread(s)" in output
-    before, after = output.split("Student (int8 ONNX)")
+    before, after = output.split("\nint8 student")
     for text in (before, after, (RESULT / "README.md").read_text()):
         assert "hfl/rbt3 could not be downloaded" in text
         assert "model-written" in text

@@ -1,13 +1,18 @@
+import csv
+import itertools
 import json
 import shutil
 from pathlib import Path
 
+import onnxruntime
 import pytest
 from transformers import pipeline
 
 from hf_distill import DistillError, Predictor
 from hf_distill.cli import main
-from hf_distill.serving import timing
+from hf_distill.data.columns import Columns
+from hf_distill.serving import providers, timing
+from hf_distill.workflows.predict import predict_rows
 from tests import tiny
 
 TEXTS = [text for text, _ in tiny.reviews(40, seed=3)]
@@ -54,19 +59,30 @@ def test_what_cannot_be_served_says_why(exported, trained_teacher):
 
 
 def test_predict_and_bench_run_without_the_training_libraries(exported):
-    absent = ["torch", "transformers", "datasets", "accelerate", "pandas", "pyarrow", "onnx", "xxhash", "joblib"]
+    absent = [
+        "torch",
+        "transformers",
+        "datasets",
+        "accelerate",
+        "pandas",
+        "pyarrow",
+        "onnx",
+        "xxhash",
+        "joblib",
+        "openpyxl",
+    ]
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from hf_distill.cli import main; main()"
     tiny.write_csv("texts.csv", [("great film", 1), ("", 2), ("dull plot", 3)], header=("review", "stars"))
 
     def labels(*flags, **options):
         lines = tiny.python("-c", script, "predict", exported, *flags, **options).stdout.splitlines()
-        return [json.loads(line)["label"] for line in lines]
+        return [json.loads(line)["prediction"] for line in lines]
 
     assert labels("great film", "--threads", "1", "dull plot") == ["good", "bad"]
     assert labels(input="it was okay\nawful\n") == ["fine", "bad"]
-    assert labels("--data", "texts.csv")[::2] == ["good", "bad"]
+    assert labels("--data", "texts.csv") == ["good", None, "bad"]
     table = tiny.python("-c", script, "bench", exported, "--calls", "3", "--batch_sizes", "1", "4").stdout
-    assert [line.split()[:3:2] for line in table.splitlines()[1:]] == [[m, b] for m in ("fp32", "int8") for b in "14"]
+    assert len(table.splitlines()) == 1 + 2 * 2 * 2
     Path("texts.parquet").touch()
     assert (
         "needs pyarrow" in tiny.python("-c", script, "predict", exported, "--data", "texts.parquet", check=False).stderr
@@ -77,8 +93,62 @@ def test_the_export_command(trained_teacher, capsys):
     main(["export", str(trained_teacher), "--output_dir", "out", "--max_length", "4"])
     main(["predict", "out", "--top_k", "2", "--fp32", "the great", "the great awful awful awful"])
     _, short, truncated = capsys.readouterr().out.splitlines()
-    assert short == truncated
-    assert len(json.loads(short)) == 2
+    assert json.loads(short) == json.loads(truncated) | {"text": "the great"}
+    assert list(json.loads(short)) == ["text", "prediction", "score", "prediction_2", "score_2"]
+
+
+def test_predict_keeps_rows_and_their_order_and_writes_no_formula(exported):
+    texts = ['=HYPERLINK("x") great', "", "@dull", "a;=1 okay", "-2", *TEXTS]
+    tiny.write_csv("in.csv", [(f"{n:03}", text, "+x") for n, text in enumerate(texts)], header=("=id", "text", "score"))
+    flags = ["predict", str(exported), "--fp32", "--data", "in.csv", "--output", "out.csv"]
+    main(flags)
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["'=id", "text", "score", "new_prediction", "new_score"]
+    assert [row[:3] for row in rows] == [[f"{n:03}", "'" * (n in (0, 2)) + text, "'+x"] for n, text in enumerate(texts)]
+    assert [row[3] for row in rows[5:]] == [each["label"] for each in Predictor.from_pretrained(exported, False)(TEXTS)]
+    assert rows[1][3:] == ["", ""]
+    with pytest.raises(SystemExit, match="pass --overwrite"):
+        main(flags)
+
+    before = Path("out.csv").read_bytes()
+    Path("in.csv").write_text("text\n" + "fine\n" * 3000 + "one, two\n")
+    with pytest.raises(SystemExit, match="line 3002"):
+        main([*flags, "--overwrite"])
+    assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv"]
+    assert Path("out.csv").read_bytes() == before
+
+
+def test_predict_reads_no_further_than_it_has_to(exported):
+    endless = ({"text": "great", "n": n} for n in itertools.count())
+    rows = predict_rows(Predictor.from_pretrained(exported), endless, Columns(("text",)), ["label", "p"], 32, 100)
+    assert [row["n"] for row in itertools.islice(rows, 250)] == list(range(250))
+    assert next(endless)["n"] == 300
+
+
+def test_bench_covers_its_grid_with_texts_of_the_lengths_asked_for(exported, capsys):
+    data = ["--data", str(tiny.write_csv("a.csv", [("the film was great", 1), ("a dull plot it was , very", 0)]))]
+    quick = ["bench", str(exported), "--calls", "2", "--files", "int8"]
+    main([*quick, *data, "--threads", "1", "2", "--lengths", "5", "40", "--batch_sizes", "1", "4"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [tuple(row[2:5]) for row in rows] == list(itertools.product("12", ["5", "40"], "14"))
+    assert all(0 < float(row[5]) <= float(row[6]) <= float(row[7]) for row in rows)
+    main([*quick, *data, "--batch_sizes", "1"])
+    assert capsys.readouterr().out.splitlines()[1].split()[3] == "8"  # the mean of 6 and 9, rounded
+    with pytest.raises(SystemExit, match="at most 64 tokens"):
+        main([*quick, "--lengths", "65"])
+
+
+def test_a_provider_that_is_absent_or_does_no_work_is_an_error_and_not_a_figure(exported, capsys, monkeypatch):
+    with pytest.raises(SystemExit, match="has no provider 'tensorrt'"):
+        main(["bench", str(exported), "--provider", "tensorrt"])
+    # As when CUDA's libraries are missing: ONNX Runtime lists the provider, warns, and runs on the CPU.
+    session = onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *given, **_: session(*given, providers=[providers.CPU]))
+    with pytest.raises(SystemExit, match=r"CUDAExecutionProvider falls back to the CPU for model\.onnx \(.*MatMul"):
+        main(["bench", str(exported), "--provider", "cuda"])
+    assert capsys.readouterr().out == ""
 
 
 def test_timing_leaves_the_warm_up_out(monkeypatch):

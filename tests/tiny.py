@@ -103,8 +103,8 @@ def dataset(count=16, unlabelled_every=0, pairs=False, using=None):
     return datasets.Dataset.from_dict({**columns, **(using or tokenizer())(*columns.values()), "labels": labels})
 
 
-def learn(network):
-    rows = reviews(192, seed=7)
+def learn(network, rows=None):
+    rows = rows or reviews(192, seed=7)
     batch = tokenizer()([text for text, _ in rows], padding=True, return_tensors="pt")
     labels = torch.tensor([CLASSES.index(label) for _, label in rows])
     optimizer = torch.optim.Adam(network.parameters(), 2e-3)

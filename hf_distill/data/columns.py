@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hf_distill.data.tables import TEXT_NAMES, Row, Table
+from hf_distill.data.table import LABEL_NAMES, TEXT_NAMES, Row, Table
 from hf_distill.errors import DistillError, listed
+from hf_distill.limits import check_text
 
 Text = str | tuple[str, str]
 
@@ -20,7 +21,6 @@ PAIR_NAMES = (
     ("question1", "question2"),
     ("question", "sentence"),
 )
-LABEL_NAMES = ("labels", "class", "category", "target", "intent", "sentiment", "topic", "标签", "类别")
 IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)|column \d+|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/T]*")
 
@@ -54,7 +54,7 @@ def find_texts(table: Table, text: str | None, pair: str | None, label: str | No
     candidates = [known[name] for name in TEXT_NAMES if name in known]
     if not candidates:
         rows = table.peek()
-        others = [column for name, column in known.items() if name not in ("label", *LABEL_NAMES)]
+        others = [column for name, column in known.items() if name not in LABEL_NAMES]
         candidates = [column for column in _informative(others) if _holds_words(rows, column)]
         if len(candidates) > 1:
             candidates = [column for column in candidates if not _repeats(rows, column)]
@@ -132,4 +132,4 @@ def _as_string(value: Any) -> str:
         raise DistillError(
             f"A text is a {type(value).__name__}: {repr(value)[:60]}. Set --text_column to a column of text."
         )
-    return "" if is_blank(value) else str(value).strip()
+    return "" if is_blank(value) else check_text(str(value)).strip()

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_distill.classes import are_placeholders, class_order, find_class
+from hf_distill.classes import are_placeholders, class_order, find_classes
 from hf_distill.errors import DistillError, listed
-from hf_distill.losses.logits import NO_LABEL
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,6 @@ class Classes:
     """What the teacher's outputs mean, in its own order."""
     by_position: bool
     """Whether nothing but position ties the labels to the teacher's outputs."""
-
-    def number(self, label: str | None) -> int:
-        return NO_LABEL if label is None else self.numbers[label]
 
     def merges(self) -> list[str]:
         groups: dict[int, list[str]] = {}
@@ -71,7 +67,7 @@ def resolve_classes(
     of_teacher = names if teacher is None else list(teacher if teacher in named else declared or names)
     class_order(names, of_teacher)
 
-    numbers = {label: find_class(label, names) for label in labels}
+    numbers = dict(zip(labels, find_classes(labels, names)))
     by_name = None not in numbers.values()
     if not by_name and not all(name.isdecimal() for name in names):
         positions = {label: _position(label, len(names)) for label in labels}
@@ -89,14 +85,16 @@ def resolve_classes(
 
 def check_positions(predicted: NDArray[Any], gold: NDArray[Any], names: Sequence[str]) -> None:
     """Refuse a match by position that the teacher's own predictions contradict."""
-    confusion = np.zeros((len(names), len(names)))
-    np.add.at(confusion, (predicted, gold), 1)
-    confusion += 0.5 * np.eye(len(names))  # a class with no evidence stays where it is
-    meaning = np.arange(len(names))
-    for _ in names:
-        output, label = np.unravel_index(confusion.argmax(), confusion.shape)
-        meaning[output] = label
-        confusion[output, :] = confusion[:, label] = -1
+    # Pair outputs with labels greedily, the commonest first. One with no evidence stays where it is, if it can.
+    evidence = Counter(zip(predicted.tolist(), gold.tolist()))
+    pairs = sorted(evidence, key=lambda pair: (-evidence[pair], pair[0] != pair[1]))
+    label_of: dict[int, int] = {}
+    free = set(range(len(names)))
+    for output, label in [*pairs, *((index, index) for index in range(len(names)))]:
+        if output not in label_of and label in free:
+            label_of[output] = label
+            free.remove(label)
+    meaning = np.array([label_of[output] if output in label_of else free.pop() for output in range(len(names))])
     now, reordered = predicted == gold, meaning[predicted] == gold
     gain, changed = reordered.sum() - now.sum(), (reordered != now).sum()
     # The best of many orders always gains a little by chance: ask for three standard errors, and a clear margin.
@@ -104,7 +102,7 @@ def check_positions(predicted: NDArray[Any], gold: NDArray[Any], names: Sequence
         better = [names[index] for index in meaning.tolist()]
         raise DistillError(
             f"The labels do not line up with the teacher's outputs. Matched by position, it gets {now.mean():.0%} of "
-            f"{len(gold)} training rows right; if its outputs mean {listed(better)}, it gets {reordered.mean():.0%}. "
+            f"{len(gold)} rows right; if its outputs mean {listed(better)}, it gets {reordered.mean():.0%}. "
             "Use names as labels and list them in the teacher's order with --class_names, or renumber the labels."
         )
 

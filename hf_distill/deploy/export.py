@@ -26,6 +26,7 @@ from hf_distill.models import (
     load_model,
     load_tokenizer,
     only,
+    trusting_remote_code,
     untrained_weights,
 )
 from hf_distill.serving.manifest import (
@@ -47,6 +48,7 @@ def export_onnx(
     *,
     max_length: int | None = None,
     overwrite: bool = False,
+    trust_remote_code: bool = False,
 ) -> Path:
     """Write `onnx/model.onnx`, `onnx/model_quantized.onnx` and all else that `Predictor` needs.
 
@@ -55,6 +57,7 @@ def export_onnx(
         output_dir: Where to write. Default: the model's own folder.
         max_length: Tokens that `Predictor` keeps of each text. Default: as in training, or the model's limit.
         overwrite: Replace an earlier export.
+        trust_remote_code: Let the model run code of its own.
 
     Returns:
         The folder to give to `Predictor.from_pretrained`. Nothing is written there unless the checks pass.
@@ -69,7 +72,7 @@ def export_onnx(
     if elsewhere and any(any(folder.glob(pattern)) for pattern in (*WEIGHT_FILES, "pytorch_model*.bin")):
         raise DistillError(f"{folder} holds another model's weights. Export to a folder of its own.")
 
-    with quiet_libraries():
+    with quiet_libraries(), trusting_remote_code(trust_remote_code):
         network, tokenizer = _load(model)
         pristine = copy.deepcopy(tokenizer)  # one that has been used saves its last truncation
         manifest = read_manifest(folder)
@@ -95,12 +98,18 @@ def export_onnx(
     return folder
 
 
+def is_exported(folder: Path) -> bool:
+    """Whether the folder holds an export of the very weights beside it."""
+    serving = read_manifest(folder).get("serving")
+    return bool(serving and (folder / INT8_FILE).exists() and serving["exported_from"] == _source_fingerprint(folder))
+
+
 def drop_stale_export(folder: Path) -> dict[str, Any]:
     """After a save, delete an export that was made from other weights. Returns the record of one that still holds."""
     serving = read_manifest(folder).get("serving")
     if serving is None:
         return {}
-    if serving["exported_from"] == _source_fingerprint(folder):
+    if is_exported(folder):
         return {"serving": serving}
     for name in EXPORTED_FILES:
         (folder / name).unlink(missing_ok=True)

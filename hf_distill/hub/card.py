@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from hf_distill.atomic import write_text
 from hf_distill.results import result_rows
 from hf_distill.serving.manifest import read_manifest
 
@@ -20,7 +21,7 @@ def write_card(folder: Path, repo_id: str | None = None) -> None:
     """A README that is the user's own is left alone."""
     path = folder / CARD
     if not path.exists() or SIGNATURE.encode() in path.read_bytes():
-        path.write_text("\n\n".join(_sections(read_manifest(folder), repo_id)) + "\n", encoding="utf-8")
+        write_text(path, "\n\n".join(_sections(read_manifest(folder), repo_id)) + "\n")
 
 
 def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
@@ -45,7 +46,7 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
 
     if "results" in run:
         yield "## Results"
-        yield _table(result_rows(run["results"]["models"]))
+        yield _table(result_rows(run["results"]["models"], in_full=True))
         yield from map(_escape, run["results"]["notes"])
     elif run["validation"]:
         yield "## Results"

@@ -17,7 +17,7 @@ from hf_distill.models import hub_origin
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks.base import Task
 
-LOSS_SETTINGS = ("temperature", "alpha", "hidden_weight", "layer_map", "label_smoothing_factor")
+LOSS_SETTINGS = ("temperature", "alpha", "hidden_weight", "layer_map", "class_weights", "label_smoothing_factor")
 TRAINING_SETTINGS = (
     "learning_rate",
     "lr_scheduler_type",

@@ -19,6 +19,7 @@ STUDENT_FILES = (
     "adapter_config.json",
     *WEIGHT_FILES,
     *VOCABULARY_FILES,
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),  # of a student with code of its own
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",

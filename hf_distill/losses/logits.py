@@ -20,10 +20,17 @@ def forward_kl(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     return temperature**2 * divergence.sum(-1)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+def cross_entropy(
+    logits: Tensor, labels: Tensor, smoothing: float = 0.0, class_weights: Tensor | None = None
+) -> Tensor:
     """Cross-entropy with the gold class, and 0 where there is none."""
     return functional.cross_entropy(
-        logits.float().movedim(-1, 1), labels.long(), ignore_index=NO_LABEL, reduction="none", label_smoothing=smoothing
+        logits.float().movedim(-1, 1),
+        labels.long(),
+        class_weights,
+        ignore_index=NO_LABEL,
+        reduction="none",
+        label_smoothing=smoothing,
     )
 
 

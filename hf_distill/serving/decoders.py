@@ -14,10 +14,13 @@ class ClassDecoder:
         """The class of each row."""
         return np.asarray(logits.argmax(-1))
 
+    def probabilities(self, logits: NDArray[Any]) -> NDArray[Any]:
+        scores = np.exp(logits - logits.max(-1, keepdims=True))
+        return scores / scores.sum(-1, keepdims=True)
+
     def rank(self, logits: NDArray[Any], labels: Sequence[str], top_k: int | None) -> list[list[Prediction]]:
         """Each row's `top_k` classes with their probabilities, best first."""
-        scores = np.exp(logits - logits.max(-1, keepdims=True))
-        scores /= scores.sum(-1, keepdims=True)
+        scores = self.probabilities(logits)
         order = np.argsort(-logits, axis=-1, kind="stable")[:, :top_k]
         return [
             [{"label": labels[index], "score": score} for index, score in zip(indices, best)]

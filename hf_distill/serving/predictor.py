@@ -6,24 +6,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
 from hf_distill.errors import DistillError, first_line
+from hf_distill.limits import check_text
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, MANIFEST, TOKENIZER_FILE, WEIGHTS_SUFFIX, read_manifest
+from hf_distill.serving.providers import CPU, check_no_fallback, installed_provider, open_session
+from hf_distill.serving.samples import SAMPLE_TEXTS
 
 Text = str | tuple[str, str]
 Input = str | Sequence[str] | Mapping[str, str]
-
-ERRORS_ONLY = 3
 
 
 class Predictor:
     """Serves a folder that `export_onnx` wrote. One instance can be called from several threads."""
 
-    def __init__(self, folder: Path, quantized: bool = True, threads: int | None = None) -> None:
+    def __init__(self, folder: Path, quantized: bool = True, threads: int | None = None, provider: str = CPU) -> None:
         self.path = folder / (INT8_FILE if quantized else FP32_FILE)
         self.settings: dict[str, Any] = read_manifest(folder).get("serving", {})
         if not (self.settings and self.path.is_file()):
@@ -35,11 +35,11 @@ class Predictor:
         self.tokenizer = Tokenizer.from_file(str(folder / self.settings["tokenizer"]))
         self.tokenizer.no_padding()
         self.tokenizer.enable_truncation(self.settings["max_length"], direction=self.settings["truncation_side"])
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
-        options.log_severity_level = ERRORS_ONLY
-        self.session = onnxruntime.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
+        provider = installed_provider(provider)
+        self.session = open_session(self.path, provider, threads)
         self.input_names = [each.name for each in self.session.get_inputs()]
+        if provider != CPU:
+            check_no_fallback(self.path, provider, self._feed(self.tokenizer.encode_batch(SAMPLE_TEXTS)))
 
     @classmethod
     def from_pretrained(
@@ -48,13 +48,14 @@ class Predictor:
         quantized: bool = True,
         *,
         threads: int | None = None,
+        provider: str = CPU,
         revision: str | None = None,
         token: str | None = None,
     ) -> "Predictor":
         """Load the int8 model, or the fp32 one, from a folder or a Hub id. `threads` defaults to all cores."""
         if not os.path.isdir(source):
             source = _download(os.fspath(source), INT8_FILE if quantized else FP32_FILE, revision, token)
-        return cls(Path(source), quantized, threads)
+        return cls(Path(source), quantized, threads, provider)
 
     def __call__(
         self,
@@ -113,7 +114,7 @@ def _as_text(value: Any) -> Text:
         raise DistillError(
             f"Cannot classify {repr(value)[:80]}. Give a text, a pair of texts, or a dict of 'text' and 'text_pair'."
         )
-    return parts[0] if len(parts) == 1 else (parts[0], parts[1])
+    return check_text(parts[0]) if len(parts) == 1 else (check_text(parts[0]), check_text(parts[1]))
 
 
 def _download(repo_id: str, graph: str, revision: str | None, token: str | None) -> str:

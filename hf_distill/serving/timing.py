@@ -1,5 +1,6 @@
 """Timing anything that takes a list of texts. Every latency that we report is measured here."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,21 +19,33 @@ WARM_UP_CALLS = 5
 class Timing:
     p50_ms: float
     p95_ms: float
+    p99_ms: float
     texts_per_second: float
 
 
-def time_calls(run: Callable[[list[Any]], object], texts: Sequence[Any], batch_size: int, calls: int) -> Timing:
-    """Time `calls` batches after a warm-up. The same arguments give any two models the same batches."""
-    stream = cycle(np.random.default_rng(0).permutation(len(texts)).tolist())
-    seconds = []
-    for _ in range(WARM_UP_CALLS + calls):
-        batch = [texts[index] for index in islice(stream, batch_size)]
-        start = time.perf_counter()
-        run(batch)
-        seconds.append(time.perf_counter() - start)
-    timed = seconds[WARM_UP_CALLS:]
-    p50, p95 = np.percentile(timed, [50, 95]) * 1000
-    return Timing(float(p50), float(p95), batch_size * calls / sum(timed))
+def time_calls(
+    run: Callable[[list[Any]], object], texts: Sequence[Any], batch_size: int, calls: int, seconds: float = math.inf
+) -> Timing:
+    """Time `calls` batches after a warm-up. The same arguments give any two models the same batches.
+
+    A slow model stops once it has used `seconds` and made a fifth of the calls.
+    """
+    order = np.random.default_rng(0).permutation(len(texts)).tolist()
+
+    def durations(most: int, limit: float) -> list[float]:
+        stream, taken = cycle(order), list[float]()
+        end = time.perf_counter() + limit
+        while len(taken) < most and (time.perf_counter() < end or len(taken) < most / 5):
+            batch = [texts[index] for index in islice(stream, batch_size)]
+            start = time.perf_counter()
+            run(batch)
+            taken.append(time.perf_counter() - start)
+        return taken
+
+    durations(WARM_UP_CALLS, seconds / 5)
+    timed = durations(calls, seconds)
+    p50, p95, p99 = (np.percentile(timed, [50, 95, 99]) * 1000).tolist()
+    return Timing(p50, p95, p99, batch_size * len(timed) / sum(timed))
 
 
 def graph_megabytes(path: Path) -> float:

@@ -46,7 +46,7 @@ class Task(ABC):
         """One value for each `soft_unit`."""
 
     @abstractmethod
-    def hard_loss(self, student: Outputs, batch: Batch, smoothing: float) -> Tensor:
+    def hard_loss(self, student: Outputs, batch: Batch, smoothing: float, class_weights: Tensor | None) -> Tensor:
         """One value for each label."""
 
     @abstractmethod
@@ -56,3 +56,7 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, logits: NDArray[Any], labels: NDArray[Any], extra: Any = None) -> dict[str, float]:
         """Scores over the labelled rows. `extra` is a metric with the `compute` method of `evaluate`."""
+
+    @abstractmethod
+    def scores(self, predicted: NDArray[Any], gold: NDArray[Any], weights: NDArray[Any]) -> dict[str, float]:
+        """The same from decoded answers, each row counted `weights` times, as a bootstrap needs."""

@@ -66,8 +66,8 @@ class TextClassification(Task):
     def soft_loss(self, student: Outputs, teacher: Outputs, temperature: float) -> Tensor:
         return forward_kl(student["logits"], teacher["logits"], temperature)
 
-    def hard_loss(self, student: Outputs, batch: Batch, smoothing: float) -> Tensor:
-        return cross_entropy(student["logits"], batch["labels"], smoothing)
+    def hard_loss(self, student: Outputs, batch: Batch, smoothing: float, class_weights: Tensor | None) -> Tensor:
+        return cross_entropy(student["logits"], batch["labels"], smoothing, class_weights)
 
     def mix(self, outputs: Sequence[Tensor], weights: Sequence[float], temperature: float) -> Tensor:
         return mix_softened(outputs, weights, temperature)
@@ -77,14 +77,14 @@ class TextClassification(Task):
         if not labelled.any():
             return {}
         predicted, gold = DECODERS[self.name].decide(logits[labelled]), labels[labelled]
-        correct, in_gold, in_predicted = (
-            np.bincount(classes, minlength=logits.shape[-1]) for classes in (gold[predicted == gold], gold, predicted)
-        )
-        present = in_gold + in_predicted > 0
-        scores = {
-            "accuracy": correct.sum() / len(gold),
-            "macro_f1": np.mean(2 * correct[present] / (in_gold + in_predicted)[present]),
-        }
+        scores = self.scores(predicted, gold, np.ones(len(gold)))
         if extra is not None:
             scores |= extra.compute(predictions=predicted.tolist(), references=gold.tolist())
         return {name: float(score) for name, score in scores.items() if isinstance(score, Real)}
+
+    def scores(self, predicted: NDArray[Any], gold: NDArray[Any], weights: NDArray[Any]) -> dict[str, float]:
+        count = max(predicted.max(), gold.max()) + 1
+        correct = np.bincount(gold, weights * (predicted == gold), count)
+        involved = np.bincount(gold, weights, count) + np.bincount(predicted, weights, count)
+        f1 = 2 * correct[involved > 0] / involved[involved > 0]
+        return {"accuracy": float(correct.sum() / weights.sum()), "macro_f1": float(f1.mean())}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import DataCollatorWithFlattening
 
-from hf_distill.classes import are_placeholders, class_names, find_class
+from hf_distill.classes import are_placeholders, class_names, find_classes
 from hf_distill.errors import DistillError, listed
 from hf_distill.tasks.base import Task
 
@@ -38,7 +38,7 @@ def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], ta
     # A student with placeholders takes the teacher's classes by position, so then those are the ones to agree with.
     named = [names for names in map(class_names, (student, *teachers)) if names and not are_placeholders(names)]
     in_data = getattr(dataset.features[column], "names", None)
-    if in_data and named and any(find_class(name, named[0]) not in (None, i) for i, name in enumerate(in_data)):
+    if in_data and named and any(found not in (None, i) for i, found in enumerate(find_classes(in_data, named[0]))):
         raise DistillError(
             f"The data numbers its classes {listed(in_data)}, and the model {listed(named[0])}. Labels index the "
             "student's classes: renumber them with `dataset.align_labels_with_mapping(label2id, ...)`."

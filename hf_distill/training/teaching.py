@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback, set_seed
 
 from hf_distill.arguments import DistillationArguments
+from hf_distill.classes import class_names
 from hf_distill.errors import DistillError
 from hf_distill.features.projectors import Projectors
 from hf_distill.hub.lineage import describe_data, describe_run
@@ -20,6 +21,7 @@ from hf_distill.teachers.assemble import Teachers
 from hf_distill.teachers.base import HIDDEN, Teacher, hidden_name
 from hf_distill.teachers.ensemble import of_member
 from hf_distill.teachers.views import TEACHER_PREFIX, TeacherCollator
+from hf_distill.training.class_weights import class_weights
 from hf_distill.training.context import LossContext, TeacherOutputs
 from hf_distill.training.counting import REAL_ROWS, CountingTrainer
 from hf_distill.training.guards import check_collator, check_dataset_labels, watching
@@ -87,6 +89,11 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         self._fit_to_student()
         labels_alone = not self.teachers.models or not (args.alpha or self.projectors or self.terms)
         check_dataset_labels(train_dataset, self.model, self.teachers.models, self.task, labels_alone)
+        self.class_weights = None
+        if args.class_weights is not None:
+            self.class_weights = class_weights(args.class_weights, train_dataset, class_names(self.model)).to(
+                args.device
+            )
 
     def lineage(self) -> dict[str, Any]:
         if "data" not in self.provenance:

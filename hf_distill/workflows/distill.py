@@ -6,24 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from hf_distill.console import is_main_process, quiet_libraries, say
-from hf_distill.deploy.export import export_backend, export_onnx
+from hf_distill.deploy.export import export_backend, export_onnx, is_exported
 from hf_distill.errors import DistillError
 from hf_distill.hardware import training_threads, tuned_process, usable_cores
 from hf_distill.hub.push import create_repository, push_student
-from hf_distill.inference import TorchPredictor
-from hf_distill.models import ModelSource, load_model, load_tokenizer
-from hf_distill.report.compare import compare, verdict
-from hf_distill.report.files import write_results
-from hf_distill.results import as_text, result_rows
+from hf_distill.models import ModelSource, trusting_remote_code
+from hf_distill.report.files import record_results, weighted_terms
+from hf_distill.results import COSTS
 from hf_distill.serving.manifest import read_manifest
-from hf_distill.tasks import DEFAULT_TASK
-from hf_distill.workflows.preparation import Job, load_metric, prepare
+from hf_distill.workflows.loading import load
+from hf_distill.workflows.preparation import Job, prepare
+from hf_distill.workflows.report import Comparison, enforce_gates, make_report
 from hf_distill.workflows.run import Run
-from hf_distill.workflows.stages import distil_student, fine_tune_teacher
+from hf_distill.workflows.stages import build_student, distil_student, fine_tune_teacher, train_baseline
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class DistillResult:
     """Set if the teacher had to be fine-tuned."""
     report_path: Path
     metrics: dict[str, dict[str, float]]
-    """The table's figures for "teacher", "student" and "int8". Empty on all processes but the first."""
+    """The table's figures for "teacher", "baseline", "student" and "int8". Empty on all but the first process."""
     repo_id: str | None = None
 
 
@@ -48,7 +46,10 @@ def distill(
     student_tokenizer: Any = None,
     **options: Any,
 ) -> DistillResult:
-    """Fine-tune the teacher if it needs it, distil it, export the student as int8 ONNX and measure all three.
+    """Fine-tune the teacher if it needs it, distil it, export the student as int8 ONNX and write the report.
+
+    After an interruption, the same call goes on from the last finished step. A missed `max_drop` or `max_latency_ms`
+    raises `GateError`, with every file kept and nothing pushed.
 
     Args:
         teacher: A Hub id, a folder or a loaded model, which is left as it is.
@@ -63,34 +64,48 @@ def distill(
     given = {"teacher": teacher, "student": student, "data": data, "output_dir": output_dir, **options}
     with quiet_libraries(), tuned_process():
         run = Run(given)
-        torch.set_num_threads(run.settings.threads or training_threads())
-        for note in run.notes:
-            say(note)
+        with trusting_remote_code(run.settings.trust_remote_code), run.folder.occupied() as scratch:
+            # Whatever can be refused is refused before the first training step.
+            run.check_start()
+            export_backend()
+            torch.set_num_threads(run.settings.threads or training_threads())
+            for note in run.notes:
+                say(note)
+            job = prepare(run, scratch, teacher_tokenizer, student_tokenizer)
+            repo_id = _create_repository(run)
+            run.begin(job.contents())
 
-        # Whatever can be refused is refused before the first training step.
-        export_backend()
-        job = prepare(run, teacher_tokenizer, student_tokenizer)
-        metric = load_metric(run.settings.metric, len(job.classes.names), run.args.metric_for_best_model)
-        run.folder.create()
-        repo_id = _create_repository(run)
+            _train(run, job)
+            metrics = _deliver(run, job, repo_id) if is_main_process() else {}
+    teacher_dir = None if job.teacher.trained else run.folder.teacher
+    return DistillResult(run.folder.student, teacher_dir, run.folder.report, metrics, repo_id)
 
-        precision = "bf16" if run.args.bf16 else "fp16" if run.args.fp16 else "fp32"
-        workers = f"{run.args.world_size} process(es) of {torch.get_num_threads()} thread(s)"
-        say(f"Training on {run.args.device.type} in {precision}: {workers}.")
-        if not job.teacher.trained:
-            fine_tune_teacher(run, job)
-        history = distil_student(run, job)
 
-        metrics = {}
-        if is_main_process():
-            if run.args.world_size > 1:  # the other processes have ended, and their cores are free
-                torch.set_num_threads(run.settings.threads or usable_cores())
-            _export(run)
-            metrics = _measure(run, job, metric, history)
-            if repo_id is not None:
-                _push(run, repo_id)
-        teacher_dir = None if job.teacher.trained else run.folder.teacher
-        return DistillResult(run.folder.student, teacher_dir, run.folder.report, metrics, repo_id)
+def _train(run: Run, job: Job) -> None:
+    precision = "bf16" if run.args.bf16 else "fp16" if run.args.fp16 else "fp32"
+    workers = f"{run.args.world_size} process(es) of {torch.get_num_threads()} thread(s)"
+    say(f"Training on {run.args.device.type} in {precision}: {workers}.")
+    if not job.teacher.trained:
+        fine_tune_teacher(run, job)
+    start = build_student(run, job)
+    distil_student(run, job, start)
+    if run.settings.baseline and job.splits.train.labelled.any():
+        train_baseline(run, job, start)
+
+
+def _deliver(run: Run, job: Job, repo_id: str | None) -> dict[str, dict[str, float]]:
+    if run.args.world_size > 1:  # the other processes have ended, and their cores are free
+        torch.set_num_threads(run.settings.threads or usable_cores())
+    if not is_exported(run.folder.student):
+        _export(run)
+    report = make_report(_comparison(run, job), run.settings, run.args.device, run.folder)
+    record_results(report, run.folder.student)
+    say(f"The student is in {run.folder.student}.")
+    if repo_id is not None and all(gate["passed"] for gate in report["gates"]):
+        _push(run, repo_id)
+    run.finish()
+    enforce_gates(report, run.folder)
+    return {model["key"]: model["metrics"] | {cost: model[cost] for cost in COSTS} for model in report["models"]}
 
 
 def _create_repository(run: Run) -> str | None:
@@ -103,34 +118,29 @@ def _create_repository(run: Run) -> str | None:
 def _export(run: Run) -> None:
     say("Exporting to ONNX, quantizing, and checking against PyTorch.")
     try:
-        export_onnx(run.folder.student)
+        export_onnx(run.folder.student, overwrite=True)  # over what an interrupted export left
     except DistillError as error:
         raise DistillError(f"{error} The trained student is safe in {run.folder.student}.") from error
 
 
-def _measure(run: Run, job: Job, metric: Any, history: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
-    student, limit = run.folder.student, run.args.max_length
-    results = compare(
-        DEFAULT_TASK,
-        TorchPredictor(job.teacher.model.float(), job.teacher.tokenizer, limit),
-        # Loaded afresh: the object that was trained still runs in mixed precision.
-        TorchPredictor(load_model(student, DEFAULT_TASK.model_class), load_tokenizer(student), limit),
-        student,
-        [row.text for row in job.splits.test],
-        np.array([job.classes.number(row.label) for row in job.splits.test]),
-        run.args.device,
-        metric,
-    )
+def _comparison(run: Run, job: Job) -> Comparison:
+    # The students are loaded afresh: the objects that were trained still run in mixed precision.
+    folders = {"baseline": run.folder.baseline, "student": run.folder.student}
+    students = {role: load(folder, None, None, role) for role, folder in folders.items() if role in run.done}
     trained_by_us = read_manifest(Path(job.teacher.model.name_or_path)).get("data") == job.data
-    summary = verdict(results, DEFAULT_TASK.main_metric, job.splits.test_is_automatic and not trained_by_us)
-    results["notes"] = [summary, *results["notes"], *job.splits.notes]
-    write_results(results, student, run.folder.report, history)
-    table = as_text(result_rows(results["models"]))
-    say("\n".join(["", table, "", *results["notes"], *run.notes, f"The student is in {student}."]))
-    return {
-        model["key"]: {**model["metrics"], "size_mb": model["size_mb"], "latency_ms": model["latency_ms"]}
-        for model in results["models"]
-    }
+    return Comparison(
+        models={"teacher": job.teacher, **students},
+        served=run.folder.student,
+        classes=job.classes.names,
+        test=job.splits.test,
+        train=job.splits.train,
+        unfamiliar=job.unfamiliar,
+        max_length=run.args.max_length,
+        metric=job.metric,
+        loss=weighted_terms(run.done["student"]["history"], vars(run.args)),
+        teacher_may_know_test=job.splits.test_is_automatic and not trained_by_us,
+        notes=[*job.splits.notes, *run.notes],
+    )
 
 
 def _push(run: Run, repo_id: str) -> None:

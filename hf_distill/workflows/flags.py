@@ -13,15 +13,17 @@ import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_distill.arguments import DistillationArguments
+from hf_distill.atomic import write_text
 from hf_distill.errors import DistillError
-from hf_distill.workflows.settings import RunSettings, check_names
+from hf_distill.limits import CONFIG_BYTES, check_size
+from hf_distill.workflows.settings import ReportSettings, RunSettings, check_names
 
 INHERITED_IN_HELP = {
     *("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "seed", "bf16"),
-    *("resume_from_checkpoint", "push_to_hub", "hub_model_id", "hub_private_repo"),
+    *("push_to_hub", "hub_model_id", "hub_private_repo"),
 }
-# A replay replaces nothing, on the disk or on the Hub, unless it is asked to again.
-NOT_REPLAYED = ("overwrite", "resume_from_checkpoint", "push_to_hub", "hub_token", "push_to_hub_token")
+# A replay replaces nothing, on the disk or on the Hub, and trusts no code, unless it is asked to again.
+NOT_REPLAYED = ("overwrite", "trust_remote_code", "push_to_hub", "hub_token", "push_to_hub_token")
 # What a config says that no longer holds once a flag gives another value for the key.
 OUTDATED_BY = {"student": ("student_layers", "notes"), "student_layers": ("notes",), "data": ("notes",)}
 
@@ -52,22 +54,38 @@ def read_flags(argv: Sequence[str] | None = None, **parser_options: Any) -> dict
     return vars(parser.parse_args(words)) | flags
 
 
+def read_report_flags(argv: Sequence[str], **parser_options: Any) -> ReportSettings:
+    parser = HfArgumentParser(
+        ReportSettings,
+        usage="%(prog)s --teacher ID --student ID --data TEST_FILE --output_dir FOLDER [options]",
+        **parser_options,
+    )
+    return ReportSettings(**vars(parser.parse_args(argv)))
+
+
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
     """The settings that replay a run. A model, data set or metric that was given as an object is left out."""
-    plain = {name: _plain(value) for name, value in settings.items() if name not in NOT_REPLAYED}
-    for name in ("teacher", "student", "data"):
+    plain = plain_settings(settings)
+    for name in ("teacher", "student", "data", "ood_data"):
         if isinstance(plain.get(name), str) and os.path.exists(plain[name]):
             plain[name] = os.path.abspath(plain[name])
-    kept = {name: value for name, value in plain.items() if value not in (None, [], {})}
-    path.write_text(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    write_text(path, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
+
+
+def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {name: _plain(value) for name, value in settings.items() if name not in NOT_REPLAYED}
+    return {name: value for name, value in plain.items() if value not in (None, [], {})}
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
+        check_size("it", path.stat().st_size, CONFIG_BYTES, "Is it a data file?")
         text = path.read_text(encoding="utf-8-sig")
+        if path.suffix != ".json" and any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+            raise ValueError("it has an alias (*name), which could expand without limit. Write the value out.")
         # As text, for the parser to convert: YAML's own rules would make `no` a boolean and leave `1e-4` a string.
         config = json.loads(text) if path.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise DistillError(f"Cannot read the config {str(path)!r}: {' '.join(str(error).split())}") from error
     if not isinstance(config, dict):
         raise DistillError(f"The config {str(path)!r} is not a mapping. Write one `name: value` on each line.")

@@ -1,50 +1,82 @@
-"""A run's folder, where a result appears whole and is never replaced unasked."""
+"""A job's folder: where each result goes, and one job in it at a time."""
 
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from hf_distill.errors import DistillError, listed
+import torch
+from accelerate import PartialState
+from filelock import FileLock, Timeout
+
+from hf_distill.console import is_main_process
+from hf_distill.errors import DistillError, causes, listed
+from hf_distill.report.files import HTML_FILE, JSON_FILE
 from hf_distill.teachers.assemble import CACHE_FOLDER
+
+# safetensors, torch and Arrow each report a failed write in their own words, with no errno.
+FULL_DISK = re.compile("No space left|quota exceeded|File too large|file write failed|unexpected pos|iostream error")
 
 
 class RunFolder:
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser()
-        self.teacher = self.root / "teacher"
-        self.student = self.root / "student"
+        self.teacher, self.student, self.baseline = (self.root / name for name in ("teacher", "student", "baseline"))
         self.config = self.root / "config.yaml"
-        self.report = self.root / "report.json"
+        self.report, self.page = self.root / JSON_FILE, self.root / HTML_FILE
         self.cache = self.root / CACHE_FOLDER
-        self.teacher_checkpoints = self.root / "teacher_checkpoints"
-        self.student_checkpoints = self.root / "student_checkpoints"
+        self.work = self.root / ".work"
 
-    def check_free(self, *paths: Path) -> None:
+    @staticmethod
+    def checkpoints(model: Path) -> Path:
+        return model.with_name(f"{model.name}_checkpoints")
+
+    def check_free(self, *paths: Path, reason: str = "") -> None:
         if taken := [path.name for path in paths if path.is_file() or any(path.glob("*"))]:
-            resume = ", --resume_from_checkpoint true to go on" if any("checkpoints" in name for name in taken) else ""
             raise DistillError(
-                f"{self.root} already holds {listed(taken)}. Choose another --output_dir, "
-                f"or pass --overwrite to replace that{resume}."
+                f"{self.root} already holds {listed(taken)}{reason}. Choose another --output_dir, "
+                "or pass --overwrite to replace that."
             )
 
-    def create(self) -> None:
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise DistillError(f"Cannot make the folder {self.root} ({error}). Choose another --output_dir.") from error
+    @contextmanager
+    def occupied(self) -> Iterator[Path]:
+        """Hold the folder, and give a private place in it for temporary files. The lock dies with the process."""
+        scratch = self.work / "scratch"
+        with _explaining_a_full_disk(self.root), ExitStack() as cleanup:
+            try:
+                self.work.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if is_main_process():
+                    cleanup.enter_context(FileLock(self.work / "lock", blocking=False))
+            except Timeout as error:
+                raise DistillError(
+                    f"Another run is using {self.root}. Wait for it, or choose another --output_dir."
+                ) from error
+            except OSError as error:
+                raise DistillError(
+                    f"Cannot make the folder {self.root} ({error}). Choose another --output_dir."
+                ) from error
+            if is_main_process():
+                for leftover in (scratch, *self.student.glob(".export-*")):  # of a run that was killed
+                    shutil.rmtree(leftover, ignore_errors=True)
+            wait_for_everyone()
+            scratch.mkdir(exist_ok=True)
+            yield Path(cleanup.enter_context(TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)))
+
+
+def wait_for_everyone() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        PartialState().wait_for_everyone()
 
 
 @contextmanager
-def replacing(target: Path, writes: bool) -> Iterator[Path]:
-    """A folder to fill, which then takes the place of `target`. Only the process that `writes` moves anything."""
-    partial, previous = (target.with_name(f".{target.name}.{stage}") for stage in ("partial", "previous"))
-    if writes:
-        for leftover in (partial, previous):
-            shutil.rmtree(leftover, ignore_errors=True)
-    yield partial
-    if writes:
-        if target.exists():
-            target.rename(previous)
-        partial.rename(target)
-        shutil.rmtree(previous, ignore_errors=True)
+def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not any(FULL_DISK.search(str(each)) for each in causes(error)):
+            raise
+        raise DistillError(
+            f"The disk of {folder} is full. Nothing is lost: free some space, and run the same command again."
+        ) from error

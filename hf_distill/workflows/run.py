@@ -1,11 +1,24 @@
-"""One run's settings and folder, checked."""
+"""One run: its settings, its folder, and the record that lets the same command go on after an interruption."""
 
+import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hf_distill.workflows.folder import RunFolder
-from hf_distill.workflows.settings import checkpoint_to_resume, split_settings, student_arguments
+from hf_distill.atomic import write_text
+from hf_distill.console import is_main_process, say
+from hf_distill.workflows.flags import plain_settings
+from hf_distill.workflows.folder import RunFolder, wait_for_everyone
+from hf_distill.workflows.settings import split_settings, student_arguments
+
+FORMAT_VERSION = 1
+# None of these changes what is trained. The models and the data are compared by content, not by name.
+FREE_TO_CHANGE = (
+    *("output_dir", "overwrite", "threads", "teacher_cache", "teacher_cache_dir", "teacher_cache_max_gb"),
+    *("push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "onnx"),
+    *("max_drop", "max_latency_ms", "metric", "ood_data", "baseline", "teacher", "student", "data"),
+)
 
 
 class Run:
@@ -13,15 +26,66 @@ class Run:
         self.given = dict(given)
         """All that the user set. The stages add what they chose, for config.yaml."""
         self.settings, self.training = split_settings(given)
-        self.folder = RunFolder(Path(given["output_dir"]))
-        self.args = student_arguments(self.training, self.folder.student_checkpoints, self.folder.cache)
-        self.resume = checkpoint_to_resume(self.args.resume_from_checkpoint)
+        self.folder = folder = RunFolder(Path(given["output_dir"]))
+        self.args = student_arguments(self.training, folder.checkpoints(folder.student), folder.cache)
         self.notes = list(self.settings.notes or ())
-        self.claim(
-            self.folder.student, self.folder.config, self.folder.report, checkpoints=self.folder.student_checkpoints
-        )
+        self.done: dict[str, Any] = {}
+        """The finished stages, each with whatever a later one needs from it."""
+        self._identity: dict[str, Any] = {}
+        self._record = folder.work / "progress.json"
+        self._checkpoints = [folder.checkpoints(model) for model in (folder.teacher, folder.student, folder.baseline)]
 
-    def claim(self, *results: Path, checkpoints: Path) -> None:
+    def check_start(self) -> None:
+        """Refuse a finished run's folder at once, before any model is loaded."""
+        if not self._record.exists():
+            self._claim_folder()
+
+    def begin(self, contents: Mapping[str, Any]) -> None:
+        """Resume the folder's unfinished run if this is the same one. `contents` fingerprints the models and data."""
+        chosen = {name: value for name, value in plain_settings(self.given).items() if name not in FREE_TO_CHANGE}
+        machine = {"bf16": self.args.bf16, "fp16": self.args.fp16, "number of processes": self.args.world_size}
+        self._identity = chosen | machine | dict(contents)
+        saved = json.loads(self._record.read_bytes()) if self._record.exists() else {"identity": {}}
+        before = saved["identity"]
+        if before == self._identity:
+            self.done = {stage: kept for stage, kept in saved["done"].items() if (self.folder.root / stage).is_dir()}
+            say(f"Going on with the unfinished run in {self.folder.root}.")
+            return
+        changed = sorted(name for name in {*before, *self._identity} if before.get(name) != self._identity.get(name))
+        self._claim_folder(f", from an unfinished run with another {' and '.join(changed)}" if before else "")
+        wait_for_everyone()  # until all have read the old state
+        if is_main_process():
+            self._record.unlink(missing_ok=True)
+            for folder in self._checkpoints:
+                shutil.rmtree(folder, ignore_errors=True)
+        self._save()
+        wait_for_everyone()
+
+    def claim(self, *results: Path, reason: str = "") -> None:
         """Refuse to write over an earlier run's work, unless the user has asked for that."""
         if not self.settings.overwrite:
-            self.folder.check_free(*results, *([] if self.resume else [checkpoints]))
+            self.folder.check_free(*results, reason=reason)
+
+    def finish_stage(self, stage: str, outcome: Any = True) -> None:
+        self.done[stage] = outcome
+        self._save()
+
+    def finish(self) -> None:
+        self._record.unlink()
+
+    def _claim_folder(self, reason: str = "") -> None:
+        folder = self.folder
+        self.claim(
+            folder.student,
+            folder.baseline,
+            folder.config,
+            folder.report,
+            folder.page,
+            *self._checkpoints,
+            reason=reason,
+        )
+
+    def _save(self) -> None:
+        if is_main_process():
+            record = {"format_version": FORMAT_VERSION, "identity": self._identity, "done": self.done}
+            write_text(self._record, json.dumps(record))

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -15,39 +14,70 @@ from hf_distill.hardware import fast_arguments
 from hf_distill.tasks import DEFAULT_TASK
 
 
+def _as_for_training(name: str) -> Any:
+    return option(None, DistillationArguments.__dataclass_fields__[name].metadata["help"])
+
+
 @dataclass
-class RunSettings:
+class JobSettings:
+    """What a run and a report have in common."""
+
+    teacher: str | None = option(None, "Hub id or folder. A run fine-tunes it first if it has no trained head.")
+    student: str | None = option(None, "Hub id or folder.")
+    data: str | None = option(None, "A file, a folder of train, validation and test files, or a Hub data set.")
+    dataset_config: str | None = option(None, "The subset of a Hub data set that has several.")
+    encoding: str = option("utf-8", "The encoding of text files.")
+    sheet: str | None = option(None, "The sheet of a workbook that has several.")
+    label_column: str | None = option(None, "Column of the labels, where that is ambiguous; 'none' for no labels.")
+    class_names: list[str] | None = option(None, "Names for a teacher's unnamed classes, in its order.")
+    metric: str | None = option(None, "One more metric for the table: what `evaluate.load` takes, or returns.")
+    ood_data: str | None = option(None, "A file of texts that belong to no class, to see how confident the models are.")
+    max_drop: float | None = option(None, "Fail if the int8 student loses more points of accuracy than this.")
+    max_latency_ms: float | None = option(None, "Fail if its p95 latency for one text is above this.")
+    threads: int | None = option(None, "CPU threads for each process. Default: its share of the cores.")
+    trust_remote_code: bool = option(False, "Let the models run code of their own.")
+    overwrite: bool = option(False, "Replace the results that output_dir already holds.")
+
+
+@dataclass
+class ReportSettings(JobSettings):
+    output_dir: str | None = option(None, "Where to write report.json and report.html.")
+    baseline: str | None = option(None, "The student as trained on labels alone, if you have it.")
+    text_column: str | None = _as_for_training("text_column")
+    text_pair_column: str | None = _as_for_training("text_pair_column")
+    max_length: int | None = _as_for_training("max_length")
+
+    def __post_init__(self) -> None:
+        _check_values(vars(self), required=("teacher", "student", "data", "output_dir"))
+
+
+@dataclass
+class RunSettings(JobSettings):
     """What `distill()` takes besides the fields of `DistillationArguments`."""
 
-    teacher: str | None = option(None, "Hub id or folder. It is fine-tuned first if it has no trained head.")
-    student: str | None = option(None, "Hub id or folder of the model to train. Default: cut from the teacher.")
     student_layers: int | None = option(None, "Keep this many layers of the teacher, or of the student if named.")
     student_dropout: float = option(0.0, "Dropout of a student that student_layers cuts.")
     freeze_embeddings: bool = option(True, "Leave the word embeddings of such a student as they are.")
-    data: str | None = option(None, "A file, a folder of train, validation and test files, or a Hub data set.")
-    dataset_config: str | None = option(None, "The subset of a Hub data set that has several.")
-    encoding: str = option("utf-8-sig", "The encoding of text files.")
-    label_column: str | None = option(None, "Column of the labels, where that is ambiguous; 'none' for no labels.")
-    class_names: list[str] | None = option(None, "Names for a teacher's unnamed classes, in its order.")
     teacher_learning_rate: float = option(3e-5, "For fine-tuning the teacher.")
     teacher_epochs: float | None = option(None, "For fine-tuning the teacher. Default: 3, or fewer on much data.")
-    metric: str | None = option(None, "One more metric for the table: what `evaluate.load` takes, or returns.")
-    threads: int | None = option(None, "CPU threads for each process. Default: its share of the cores.")
+    baseline: bool = option(True, "Also train the student on the labels alone, to see what distillation adds.")
+    baseline_learning_rate: float = option(1e-4, "For that.")
     onnx: bool = option(True, "Include onnx/ when pushing to the Hub.")
     notes: list[str] | None = option(None, "Sentences to show under the table and in the model card.")
-    overwrite: bool = option(False, "Replace the results that output_dir already holds.")
 
 
 SHARED_DEFAULTS: dict[str, Any] = {
     "per_device_train_batch_size": 32,
     "per_device_eval_batch_size": 64,
     "weight_decay": 0.01,
-    "logging_steps": 25,
-    "save_total_limit": 1,
+    "logging_steps": 10,
+    "save_total_limit": 2,  # with 1, the Trainer deletes the last checkpoint before the model is saved
     "report_to": "none",
     "ddp_find_unused_parameters": False,
     **warmup(0.1),
 }
+# A run pushes once, when the student is exported and measured, and has read the columns already.
+NOT_FOR_THE_TRAINER = {"push_to_hub": False, "text_column": None, "text_pair_column": None}
 RECORDED = (
     "learning_rate",
     "num_train_epochs",
@@ -61,13 +91,13 @@ RECORDED = (
 
 POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
-    *("num_train_epochs", "teacher_epochs", "threads"),
+    *("num_train_epochs", "teacher_epochs", "threads", "max_latency_ms", "max_length"),
 )
 
-# The arguments that describe the machine, and so hold for fine-tuning the teacher too.
-MACHINE_PREFIXES = (
+# The arguments that describe the machine or the data, and so hold for fine-tuning the teacher too.
+SHARED_PREFIXES = (
     *("per_device_", "gradient_", "activation_", "dataloader_", "ddp_", "fsdp", "deepspeed"),
-    *("bf16", "fp16", "tf32", "use_cpu", "seed", "data_seed", "full_determinism", "max_length"),
+    *("bf16", "fp16", "tf32", "use_cpu", "seed", "data_seed", "full_determinism", "max_length", "class_weights"),
 )
 
 
@@ -82,14 +112,11 @@ def check_names(names: Iterable[str]) -> None:
 def split_settings(given: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any]]:
     """The run's own settings, and the rest, which are training arguments."""
     check_names(given)
-    for name in ("teacher", "data", "output_dir"):
-        if given.get(name) is None:
-            raise DistillError(f"No {name} was given. Set it with --{name}.")
+    _check_values(given, required=("teacher", "data", "output_dir"))
     if given.get("student") is None and given.get("student_layers") is None:
         raise DistillError("No student was given. Name one with --student, or cut one with --student_layers 3.")
-    for name in POSITIVE:
-        if given.get(name) is not None and not given[name] > 0:
-            raise DistillError(f"{name} is {given[name]!r}. Use a number above 0.")
+    if given.get("resume_from_checkpoint"):
+        raise DistillError("Drop resume_from_checkpoint: an unfinished run goes on when you give the same command.")
     if not 0 <= given.get("student_dropout", 0) < 1:
         raise DistillError(f"student_dropout is {given['student_dropout']!r}. Use a number from 0 to below 1.")
     training = dict(given)
@@ -97,24 +124,40 @@ def split_settings(given: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any
     return run, training
 
 
-def checkpoint_to_resume(value: Any) -> str | bool:
-    """True for the run's last checkpoint, False for none, or a checkpoint of the student."""
-    if str(value).lower() in ("true", "false", "none"):
-        return str(value).lower() == "true"
-    if not Path(value, "trainer_state.json").is_file():
-        raise DistillError(f"resume_from_checkpoint is {value!r}, which is no checkpoint. Use true for the last one.")
-    return os.fspath(value)
+def _check_values(given: Mapping[str, Any], required: Iterable[str]) -> None:
+    for name in required:
+        if given.get(name) is None:
+            raise DistillError(f"No {name} was given. Set it with --{name}.")
+    for name in POSITIVE:
+        if given.get(name) is not None and not given[name] > 0:
+            raise DistillError(f"{name} is {given[name]!r}. Use a number above 0.")
 
 
 def student_arguments(training: Mapping[str, Any], folder: Path, cache: Path) -> Any:
-    # The workflow pushes once, when the student is exported and measured, and has already read the columns.
-    fixed = {"push_to_hub": False, "text_column": None, "text_pair_column": None}
-    return _arguments({"learning_rate": 1e-4, "teacher_cache_dir": str(cache), **training, **fixed}, folder)
+    return _arguments(
+        {"learning_rate": 1e-4, "teacher_cache_dir": str(cache), **training, **NOT_FOR_THE_TRAINER}, folder
+    )
 
 
 def teacher_arguments(run: RunSettings, training: Mapping[str, Any], folder: Path) -> Any:
-    machine = {name: value for name, value in training.items() if name.startswith(MACHINE_PREFIXES)}
-    return _arguments({**machine, "learning_rate": run.teacher_learning_rate}, folder)
+    shared = {name: value for name, value in training.items() if name.startswith(SHARED_PREFIXES)}
+    return _arguments({**shared, "learning_rate": run.teacher_learning_rate}, folder)
+
+
+def baseline_arguments(
+    run: RunSettings, training: Mapping[str, Any], folder: Path, steps: int, epoch_steps: int
+) -> Any:
+    """The student's own arguments, but for the learning rate: labels alone need a lower one than a teacher allows."""
+    every = min(epoch_steps, steps)
+    schedule = {
+        "max_steps": steps,
+        "eval_strategy": "steps",
+        "save_strategy": "steps",
+        "eval_steps": every,
+        "save_steps": every,
+    }
+    rate = {"learning_rate": run.baseline_learning_rate}
+    return _arguments({**training, **NOT_FOR_THE_TRAINER, **schedule, **rate, "teacher_weights": None}, folder)
 
 
 def cut_student_defaults(layers: int, teacher_mean_square: float) -> dict[str, float]:
@@ -136,8 +179,11 @@ def student_epochs(args: DistillationArguments, rows: int) -> int:
 
 def _epochs(args: DistillationArguments, rows: int, steps: int, least: int, most: int) -> int:
     """Enough epochs for so many steps, within bounds."""
-    rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return min(max(math.ceil(steps * rows_per_step / rows), least), most)
+    return min(max(math.ceil(steps / steps_per_epoch(args, rows)), least), most)
+
+
+def steps_per_epoch(args: DistillationArguments, rows: int) -> int:
+    return math.ceil(rows / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
 
 
 def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments:
@@ -148,7 +194,9 @@ def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments
     evaluating = values.get("eval_strategy", saving if saving in ("epoch", "steps") else "epoch")
     schedule = {"eval_strategy": evaluating, "save_strategy": saving}
     if evaluating != "no" and saving != "no":
-        schedule |= {"load_best_model_at_end": True, "metric_for_best_model": DEFAULT_TASK.main_metric}
+        # Whoever weighs the classes cares about the rare ones, which accuracy hardly sees.
+        criterion = DEFAULT_TASK.main_metric if values.get("class_weights") is None else "macro_f1"
+        schedule |= {"load_best_model_at_end": True, "metric_for_best_model": criterion}
     try:
         return DistillationArguments(**{**SHARED_DEFAULTS, **machine, **schedule, **values, "output_dir": str(folder)})
     except DistillError:

@@ -1,0 +1,77 @@
+"""CSV, TSV, and plain text of one text a line."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from hf_distill.data.table import ROWS_ABOVE_HEADER, TEXT_NAMES, ReadOptions, Row, Table, find_header, read_lines
+from hf_distill.errors import DistillError, listed
+from hf_distill.limits import LINE_CHARACTERS
+
+
+def read_plain_text(path: Path, options: ReadOptions) -> Table:
+    first = [line for line in islice(read_lines(path, options.encoding), ROWS_ABOVE_HEADER) if line.strip()]
+    if first and {*TEXT_NAMES} & {cell.strip().casefold() for cell in first[0].split("\t")} and "\t" in first[0]:
+        return read_delimited(path, options)  # Excel saves a tab-separated table as .txt
+    if len(first) > 1 and all("\t" in line.strip() for line in first):
+        raise DistillError(
+            f"Each line of {path.name} holds a tab, so it looks like a table, and a .txt file is one text a line. "
+            "Save it as .tsv with a header, such as text and label."
+        )
+    return Table(path.name, ["text"], ({"text": line.rstrip("\r\n")} for line in read_lines(path, options.encoding)))
+
+
+def read_delimited(path: Path, options: ReadOptions) -> Table:
+    csv.field_size_limit(LINE_CHARACTERS)
+    separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;"
+    first = [_split(line, separators) for line in islice(read_lines(path, options.encoding), ROWS_ABOVE_HEADER)]
+    # The header alone decides the separator, since texts may hold any of them.
+    index, columns = find_header(path.name, [cells for _, cells in first])
+    separator = first[index][0]
+    quoted = separator != "\t" or _follows_quoting(read_lines(path, options.encoding), len(columns))
+    lines = islice(read_lines(path, options.encoding), index + 1, None)
+    return Table(path.name, columns, _rows(path, lines, index + 1, columns, separator, quoted))
+
+
+def _split(line: str, separators: str) -> tuple[str, list[str]]:
+    splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in separators}
+    return max(splits.items(), key=lambda split: len(split[1]))
+
+
+def _follows_quoting(lines: Iterable[str], width: int) -> bool:
+    """Spreadsheets quote the cells of a TSV file. Many data sets do not, and a quote in them is part of the text."""
+    try:
+        cells = chain.from_iterable(csv.reader(lines, delimiter="\t", strict=True))
+        return not any("\n" in cell and cell.count("\t") >= max(1, width - 1) for cell in cells)
+    except csv.Error:
+        return False
+
+
+def _rows(
+    path: Path, lines: Iterable[str], skipped: int, columns: list[str], separator: str, quoted: bool
+) -> Iterator[Row]:
+    """Rows without content are kept, so that `predict` stays in step with its input."""
+    reader = csv.reader(
+        lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=True,
+    )
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if len(cells) > len(columns) and any(cell.strip() for cell in cells[len(columns) :]):
+                raise DistillError(
+                    f"{path.name}, line {line}: {len(cells)} cells under a header of {len(columns)} "
+                    f"({listed(columns)}). Put quotes around a text that holds {separator!r}, "
+                    "and remove any title above the header."
+                )
+            if cells or len(columns) == 1:
+                yield dict(zip(columns, cells))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise DistillError(
+            f"{path.name}, line {line}: {error}. Close each quoted cell, and write a quote inside it twice."
+        ) from error

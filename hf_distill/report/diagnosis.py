@@ -1,0 +1,118 @@
+"""What went wrong, read from the report's own figures, and the setting to try."""
+
+import math
+from collections.abc import Callable
+
+from hf_distill.report.verdict import Report, difference, in_points, model
+
+Finding = tuple[str, str] | None
+"""What was seen, and what to try."""
+
+
+def weak_teacher(report: Report) -> Finding:
+    if report["measure"] == "agreement":
+        return None
+    accuracy = model(report, "teacher")["metrics"]["accuracy"]
+    commonest = max(each["rows"] for each in report["classes"]) / report["scored_rows"]
+    advice = "Fine-tune it longer (--teacher_epochs, --teacher_learning_rate), or choose another --teacher."
+    if accuracy - commonest < (1 - commonest) / 4:
+        return (
+            f"The teacher gets {accuracy:.1%} right, and always naming the commonest class gets {commonest:.1%}.",
+            advice,
+        )
+    change = difference(report, "teacher", "baseline")
+    if change and change["outcome"] == "loss":
+        return f"The teacher is behind the student trained on labels alone: {in_points(change)}.", advice
+    return None
+
+
+def overfitted_teacher(report: Report) -> Finding:
+    fit = report["training_rows"]
+    if report["measure"] == "agreement" or not fit or fit["teacher_accuracy"] is None:
+        return None
+    seen, unseen = fit["teacher_accuracy"], model(report, "teacher")["metrics"]["accuracy"]
+    noise = 2 * math.sqrt(seen * (1 - seen) / fit["labelled"] + unseen * (1 - unseen) / report["scored_rows"])
+    if seen - unseen <= max(0.10, noise):
+        return None
+    return (
+        f"The teacher gets {seen:.1%} of its training rows right, and {unseen:.1%} of the test rows.",
+        "Lower --teacher_epochs, or add texts without labels, on which its soft labels still carry information.",
+    )
+
+
+def student_too_small(report: Report) -> Finding:
+    fit = report["training_rows"]
+    if not fit or fit["student_agreement"] >= 0.9:
+        return None
+    return (
+        f"Even on its training rows, the student agrees with the teacher on only {fit['student_agreement']:.1%}.",
+        "Raise --student_layers or choose a larger --student. If the loss was still falling, raise --num_train_epochs.",
+    )
+
+
+def one_term_dominates(report: Report) -> Finding:
+    totals = {name: sum(values) for name, values in report["loss"]["terms"].items()}
+    if len(totals) < 2 or sum(totals.values()) <= 0:
+        return None
+    largest = max(totals, key=lambda name: totals[name])
+    if (share := totals[largest] / sum(totals.values())) < 0.99:
+        return None
+    advice = {"hidden": "Lower --hidden_weight.", "soft": "Lower --alpha or --temperature.", "hard": "Raise --alpha."}
+    return f"The {largest} term makes up {share:.1%} of the loss, so the others hardly count.", advice[largest]
+
+
+def no_better_than_labels(report: Report) -> Finding:
+    change = difference(report, "student", "baseline")
+    if change is None or change["outcome"] == "gain":
+        return None
+    return (
+        f"The distilled student is not clearly ahead of the one trained on labels alone: {in_points(change)}.",
+        "Add texts without labels, try --temperature 2 or a higher --hidden_weight, or use more test rows to tell.",
+    )
+
+
+def int8_damage(report: Report) -> Finding:
+    change = difference(report, "int8", "student")
+    if change is None or change["outcome"] != "loss" or change["difference"] > -0.005:
+        return None
+    return (
+        f"Quantization costs {report['measure']}: {in_points(change)}.",
+        "Serve the fp32 file, with quantized=False or --fp32.",
+    )
+
+
+def test_rows_in_training(report: Report) -> Finding:
+    repeated = (report["training_rows"] or {}).get("in_test", 0)
+    if repeated < 0.01 * report["test_rows"]:
+        return None
+    return (
+        f"{repeated:,} of the {report['test_rows']:,} test texts are training texts too, which flatters the scores.",
+        "Remove them from one of the files, or give --data one file, whose automatic split keeps duplicates together.",
+    )
+
+
+def truncated_texts(report: Report) -> Finding:
+    truncated = report["truncated"]
+    if truncated["share"] < 0.1:
+        return None
+    return (
+        f"{truncated['share']:.0%} of the test texts are cut at {truncated['max_length']} tokens.",
+        "Raise --max_length if the model allows it, or put the part that decides the class first.",
+    )
+
+
+CHECKS: dict[str, Callable[[Report], Finding]] = {
+    "Weak teacher": weak_teacher,
+    "Overfitted teacher": overfitted_teacher,
+    "Student too small": student_too_small,
+    "One loss term dominates": one_term_dominates,
+    "No better than labels alone": no_better_than_labels,
+    "int8 damage": int8_damage,
+    "Test rows in training": test_rows_in_training,
+    "Truncated texts": truncated_texts,
+}
+
+
+def diagnose(report: Report) -> list[dict[str, str]]:
+    findings = {name: check(report) for name, check in CHECKS.items()}
+    return [{"name": name, "seen": found[0], "try": found[1]} for name, found in findings.items() if found]

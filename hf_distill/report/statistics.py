@@ -1,0 +1,54 @@
+"""Intervals, calibration and separation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+RESAMPLES = 1000
+CALIBRATION_BINS = 15
+
+Array = NDArray[Any]
+Scorer = Callable[[Array, Array, Array], Mapping[str, float]]
+"""Scores from predictions, gold classes and how often each row counts."""
+
+
+def matching(name: str) -> Scorer:
+    """The share of rows on which the prediction is the target, under this name."""
+    return lambda predicted, target, weights: {name: float(np.average(predicted == target, weights=weights))}
+
+
+def paired_differences(scorer: Scorer, model: Array, reference: Array, gold: Array) -> list[dict[str, Any]]:
+    """For each score, the model's minus the reference's, with a 95% bootstrap interval.
+
+    Both are scored on the same resampled rows, so the rows on which they agree add no noise.
+    """
+    # Rows that are alike are interchangeable, so drawing counts for each kind equals drawing rows, at far less cost.
+    (ours, theirs, right), counts = np.unique(np.stack([model, reference, gold]), axis=1, return_counts=True)
+
+    def differences(weights: Array) -> dict[str, float]:
+        first, second = scorer(ours, right, weights), scorer(theirs, right, weights)
+        return {name: first[name] - second[name] for name in first}
+
+    random = np.random.default_rng(0)
+    draws = [differences(random.multinomial(len(gold), counts / len(gold))) for _ in range(RESAMPLES)]
+    results = []
+    for name, difference in differences(counts).items():
+        low, high = np.percentile([draw[name] for draw in draws], [2.5, 97.5]).tolist()
+        outcome = "gain" if low > 0 else "loss" if high < 0 else "no clear difference"
+        results.append({"metric": name, "difference": difference, "low": low, "high": high, "outcome": outcome})
+    return results
+
+
+def calibration_error(confidence: Array, correct: Array) -> float:
+    """The mean gap between confidence and accuracy, over bins of equal width (Guo et al. 2017, arXiv:1706.04599)."""
+    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    return float(np.abs(np.bincount(bins, weights=confidence - correct)).sum() / len(confidence))
+
+
+def separation(familiar: Array, unfamiliar: Array) -> float:
+    """AUROC: the chance that a familiar text gets more confidence than an unfamiliar one. A tie counts as half."""
+    ranked = np.sort(unfamiliar)
+    below = np.searchsorted(ranked, familiar, "left") + np.searchsorted(ranked, familiar, "right")
+    return float(below.mean() / 2 / len(unfamiliar))

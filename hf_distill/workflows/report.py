@@ -1,0 +1,114 @@
+"""The report: at the end of a run, or by itself for any teacher, student and test file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_distill.console import quiet_libraries, say
+from hf_distill.data.rows import Rows
+from hf_distill.deploy.export import export_onnx, is_exported
+from hf_distill.errors import DistillError, GateError
+from hf_distill.hardware import best_device, training_threads, tuned_process
+from hf_distill.inference import TorchPredictor
+from hf_distill.models import trusting_remote_code
+from hf_distill.report import verdict
+from hf_distill.report.contenders import as_served, in_pytorch
+from hf_distill.report.diagnosis import diagnose
+from hf_distill.report.evidence import Evidence
+from hf_distill.report.files import for_terminal, weighted_terms, write_report
+from hf_distill.serving.manifest import read_manifest
+from hf_distill.tasks import DEFAULT_TASK
+from hf_distill.workflows.folder import RunFolder
+from hf_distill.workflows.loading import Loaded, load, load_metric
+from hf_distill.workflows.reading import check_gates, match_classes, read_data, read_unfamiliar
+from hf_distill.workflows.settings import JobSettings, ReportSettings
+
+
+@dataclass
+class Comparison:
+    models: Mapping[str, Loaded]
+    """The "teacher", the "baseline" if there is one, and the "student"."""
+    served: Path
+    classes: Sequence[str]
+    test: Rows
+    train: Rows | None
+    unfamiliar: Rows | None
+    max_length: int | None
+    metric: Any
+    loss: Mapping[str, Any] = field(default_factory=lambda: weighted_terms([], {}))
+    teacher_may_know_test: bool = False
+    notes: Sequence[str] = ()
+
+
+def make_report(
+    comparison: Comparison, settings: JobSettings, device: torch.device, folder: RunFolder
+) -> dict[str, Any]:
+    classes = comparison.classes
+    predictors = {
+        key: TorchPredictor(each.model, each.tokenizer, comparison.max_length)
+        for key, each in comparison.models.items()
+    }
+    contenders = [in_pytorch(key, predictor, classes, device) for key, predictor in predictors.items()]
+    contenders.append(as_served(comparison.served, classes, contenders[-1].parameters))
+    evidence = Evidence(DEFAULT_TASK, contenders, classes, comparison.test)
+    report = evidence.gather(predictors["student"], comparison.train, comparison.unfamiliar, comparison.metric)
+    report["loss"] = comparison.loss
+    report = {
+        "verdict": verdict.verdict(report),
+        "notes": [*verdict.notes(report, comparison.teacher_may_know_test), *comparison.notes],
+        "findings": diagnose(report),
+        "gates": verdict.gates(report, settings.max_drop, settings.max_latency_ms),
+        **report,
+    }
+    write_report(report, folder.root)
+    say(f"{for_terminal(report)}\nThe report is {folder.page}.")
+    return report
+
+
+def enforce_gates(report: Mapping[str, Any], folder: RunFolder) -> None:
+    if missed := [verdict.gate_sentence(gate) for gate in report["gates"] if not gate["passed"]]:
+        raise GateError(f"{' '.join(missed)} Every file is kept; see {folder.page}.")
+
+
+def report_on(settings: ReportSettings) -> dict[str, Any]:
+    """Compare models that exist already. Nothing is written to their folders."""
+    folder = RunFolder(Path(settings.output_dir or ""))
+    with (
+        quiet_libraries(),
+        tuned_process(),
+        trusting_remote_code(settings.trust_remote_code),
+        folder.occupied() as scratch,
+    ):
+        if not settings.overwrite:
+            folder.check_free(folder.report, folder.page)
+        torch.set_num_threads(settings.threads or training_threads())
+        device = best_device()
+        corpus = read_data(settings, settings.text_column, settings.text_pair_column, scratch, needed="test")
+        sources = {"teacher": settings.teacher, "baseline": settings.baseline, "student": settings.student}
+        models = {role: load(source, None, None, role) for role, source in sources.items() if source is not None}
+        if untrained := [role for role, each in models.items() if not each.trained]:
+            raise DistillError(
+                f"The {untrained[0]} has no trained head, so its answers are random. Use a fine-tuned one."
+            )
+        student = str(settings.student)
+        record = read_manifest(Path(student))
+        max_length = settings.max_length or record.get("serving", {}).get("max_length")
+        classes, splits = match_classes(settings, corpus, models["teacher"], models["student"], device, max_length)
+        check_gates(settings, splits["test"])
+        unfamiliar = read_unfamiliar(settings, corpus, scratch)
+        metric = load_metric(settings.metric, len(classes.names))
+
+        served = Path(student)
+        if settings.max_length or not (os.path.isdir(student) and is_exported(served)):
+            say("Exporting the student to ONNX, for this report alone.")
+            served = export_onnx(student, scratch / "served", max_length=max_length)
+        comparison = Comparison(
+            models, served, classes.names, splits["test"], splits.get("train"), unfamiliar, max_length, metric
+        )
+        report = make_report(comparison, settings, device, folder)
+    enforce_gates(report, folder)
+    return report
