@@ -4,10 +4,11 @@ TORCH ?= torch==2.13.0
 
 OPTIMUM := .venv-optimum
 TRANSFORMERS5 := .venv
+SERVING := .venv-serving
 
 .PHONY: test lint demo format chromium
 
-test: lint $(OPTIMUM)/installed chromium
+test: lint $(OPTIMUM)/installed $(SERVING)/installed chromium
 	$(TRANSFORMERS5)/bin/pytest -n 2
 	$(OPTIMUM)/bin/pytest -n 2
 
@@ -32,6 +33,12 @@ demo: $(OPTIMUM)/installed
 
 $(OPTIMUM)/installed: PACKAGES := -e ".[optimum,test]"
 $(TRANSFORMERS5)/installed: PACKAGES := -e ".[test,lint]" "transformers>=5.27"
+
+# What a serving image holds, unpinned as its user would install it.
+$(SERVING)/installed:
+	$(PYTHON) -m venv $(SERVING)
+	$(SERVING)/bin/pip install --quiet onnxruntime tokenizers numpy huggingface_hub
+	touch $@
 
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from hf_distill.cli import main
 from tests import tiny
 
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# The commands in benchmarks.md are those of running.md, on data sets that the tests do not have.
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 
 
@@ -21,7 +23,9 @@ def steps(page):
             yield from (words[1:] for words in commands if words[:1] == ["hf-distill"])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name != "benchmarks.md" and any(steps(page))], ids=lambda page: page.name
+)
 def test_the_examples_run(page, hub, monkeypatch):
     monkeypatch.setattr("hf_distill.hardware.usable_cores", lambda: 1)
     classifier = tiny.model("distilbert", layers=6, classes=["NEGATIVE", "POSITIVE"], spread=0.02)
@@ -29,11 +33,11 @@ def test_the_examples_run(page, hub, monkeypatch):
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         tiny.save(classifier, "hosted/classifier", tiny.tokenizer(kind="DistilBert")),
     )
-    for name in ("google-bert/bert-base-uncased", "google-bert/bert-base-chinese"):
-        hub.host(name, tiny.save(tiny.model(layers=4, spread=0.02).base_model, "hosted/base"))
+    hub.host("google-bert/bert-base-uncased", tiny.save(tiny.model(layers=4, spread=0.02).base_model, "hosted/base"))
     rows = [(text, "positive" if label == "good" else "negative") for text, label in tiny.reviews(80)]
-    for path in ("reviews.csv", "data/sst2/train.csv", "data/thucnews/train.csv"):
+    for path in ("reviews.csv", "new_reviews.csv"):
         tiny.write_csv(path, rows)
+    Path("off_topic.txt").write_text("the cast\nit was\n")
 
     namespace = {}
     for step in steps(page):
@@ -50,6 +54,10 @@ def test_links_between_pages_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_benchmark_runs(trained_teacher):
+def test_the_benchmark_of_scale_runs():
+    assert "caching" in tiny.python(tiny.ROOT / "benchmarks/scale.py", "--rows", "300", "600").stdout
+
+
+def test_the_benchmark_of_the_speed_settings_runs(trained_teacher):
     flags = ["--teacher", trained_teacher, "--data", tiny.write_csv("a.csv", tiny.reviews(32)), "--rows", "32"]
     assert "teacher outputs cached" in tiny.python(tiny.ROOT / "benchmarks/fast_path.py", *flags).stdout

@@ -15,6 +15,7 @@ from hf_distill.serving import providers, timing
 from hf_distill.workflows.predict import predict_rows
 from tests import tiny
 
+SERVING_PYTHON = tiny.ROOT / ".venv-serving/bin/python"
 TEXTS = [text for text, _ in tiny.reviews(40, seed=3)]
 
 
@@ -87,6 +88,19 @@ def test_predict_and_bench_run_without_the_training_libraries(exported):
     assert (
         "needs pyarrow" in tiny.python("-c", script, "predict", exported, "--data", "texts.parquet", check=False).stderr
     )
+
+
+@pytest.mark.skipif(not SERVING_PYTHON.exists(), reason="`make test` sets up this environment")
+def test_a_serving_image_with_the_newest_libraries_gives_the_same_answers(exported):
+    def command(*words):
+        return tiny.python("-m", "hf_distill", *words, executable=SERVING_PYTHON).stdout.splitlines()
+
+    pairs = [*zip(TEXTS, TEXTS[::-1]), ("GREAT film! " * 40, "Naïve 电影")]
+    tiny.write_csv("pairs.csv", pairs, header=("text", "text_pair"))
+    rows = map(json.loads, command("predict", exported, "--fp32", "--data", "pairs.csv"))
+    answers = [{"label": row["prediction"], "score": row["score"]} for row in rows]
+    assert answers == rounded(Predictor.from_pretrained(exported, quantized=False)(pairs))
+    assert command("bench", exported, "--calls", "2", "--lengths", "20")[1].split()[3] == "20"
 
 
 def test_the_export_command(trained_teacher, capsys):

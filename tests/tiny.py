@@ -179,9 +179,9 @@ def count_rows(network):
     return rows
 
 
-def python(*words, check=True, **options):
+def python(*words, check=True, executable=sys.executable, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
-    command = [sys.executable, *map(str, words)]
+    command = [executable, *map(str, words)]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=400, **options)
     assert result.returncode == 0 or not check, result.stdout + result.stderr
     return result

@@ -40,11 +40,14 @@ def confusion_matrix(cells: Sequence[Mapping[str, Any]]) -> Markup:
     for cell in cells:
         target, predicted = (cell[side] if cell[side] in shown else None for side in ("target", "predicted"))
         counts[target, predicted] += cell["rows"]
-    worst = max((rows for (target, predicted), rows in counts.items() if target != predicted), default=1)
+    worst = max(
+        (rows for (target, predicted), rows in counts.items() if target and predicted and target != predicted),
+        default=1,
+    )
 
     def square(target: str | None, predicted: str | None) -> Markup:
         rows = counts[target, predicted]
-        shade = "#80808026" if target == predicted else f"rgba(220,38,38,{0.7 * rows / worst:.2f})"
+        shade = "#80808026" if target == predicted else f"rgba(220,38,38,{0.7 * min(1, rows / worst):.2f})"
         return tag("td", rows or "", style=f"background:{shade}")
 
     names = [f"{len(every) - CLASSES_SHOWN} other classes" if name is None else name for name in shown]

@@ -1,19 +1,21 @@
 """Timing an exported model over batch sizes, lengths and threads."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
-from tokenizers import Tokenizer
 
 from hf_distill.errors import DistillError
 from hf_distill.serving.predictor import Predictor, Text
 from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
 from hf_distill.serving.timing import graph_megabytes, time_calls
+from hf_distill.serving.tokenizing import Encoder
 
 HEADINGS = ["Model", "Size (MB)", "Threads", "Tokens", "Batch", "p50 (ms)", "p95 (ms)", "p99 (ms)", "Texts/s"]
 DEFAULT_LENGTHS = (16, 128)
 TEXTS_RESIZED = 200
+LONGEST_TOKEN = 20
 SECONDS_FOR_EACH_ROW = 3
 
 
@@ -37,26 +39,26 @@ def bench_rows(
             raise DistillError(f"The model reads at most {limit} tokens, not {max(lengths)}. Lower --lengths.")
         samples = texts or (SAMPLE_PAIRS if predictor.settings["pairs"] else SAMPLE_TEXTS)
         chosen = lengths or ([] if texts else sorted({min(length, limit) for length in DEFAULT_LENGTHS}))
-        inputs = [[resized(text, n, predictor.tokenizer) for text in samples[:TEXTS_RESIZED]] for n in chosen] or [
+        inputs = [[resized(text, n, predictor.encode) for text in samples[:TEXTS_RESIZED]] for n in chosen] or [
             list(samples)
         ]
         for batch, size in product(inputs, batch_sizes):
             timing = time_calls(partial(predictor, batch_size=size), batch, size, calls, SECONDS_FOR_EACH_ROW)
-            tokens = sum(map(len, predictor.tokenizer.encode_batch_fast(batch))) / len(batch)
+            tokens = sum(map(len, predictor.encode(batch))) / len(batch)
             setting = [file, f"{graph_megabytes(predictor.path):.1f}", str(count or "all"), f"{tokens:.0f}", str(size)]
             latencies = [f"{value:.2f}" for value in (timing.p50_ms, timing.p95_ms, timing.p99_ms)]
             yield [*setting, *latencies, f"{timing.texts_per_second:.0f}"]
 
 
-def resized(text: Text, tokens: int, tokenizer: Tokenizer) -> Text:
-    """The text repeated or cut to so many tokens, special ones included. The two texts of a pair share them."""
-    room = max(2, tokens - tokenizer.num_special_tokens_to_add(not isinstance(text, str)))
-    if isinstance(text, str):
-        return _with_tokens(text, room, tokenizer)
-    return _with_tokens(text[0], room // 2, tokenizer), _with_tokens(text[1], room - room // 2, tokenizer)
+def resized(text: Text, tokens: int, encode: Encoder) -> Text:
+    """The text repeated or cut to so many tokens, special ones included. The two texts of a pair grow alike."""
+    repeated = [
+        f"{part} " * (tokens * LONGEST_TOKEN // (len(part) + 1) + 1)
+        for part in ([text] if isinstance(text, str) else text)
+    ]
 
+    def cut(characters: int) -> Text:
+        first, *second = (part[:characters] for part in repeated)
+        return (first, second[0]) if second else first
 
-def _with_tokens(text: str, count: int, tokenizer: Tokenizer) -> str:
-    repeated = " ".join([text] * (count // max(1, len(tokenizer.encode(text, add_special_tokens=False))) + 2))
-    offsets = tokenizer.encode(repeated, add_special_tokens=False).offsets[:count]
-    return repeated[: offsets[-1][1]] if offsets else text
+    return cut(bisect_left(range(len(repeated[0])), tokens, key=lambda characters: len(encode([cut(characters)])[0])))

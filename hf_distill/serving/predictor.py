@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Encoding, Tokenizer
 
 from hf_distill.errors import DistillError, first_line
 from hf_distill.limits import check_text
@@ -15,6 +14,7 @@ from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, MANIFEST, TOKENIZER_FILE, WEIGHTS_SUFFIX, read_manifest
 from hf_distill.serving.providers import CPU, check_no_fallback, installed_provider, open_session
 from hf_distill.serving.samples import SAMPLE_TEXTS
+from hf_distill.serving.tokenizing import load_encoder
 
 Text = str | tuple[str, str]
 Input = str | Sequence[str] | Mapping[str, str]
@@ -32,14 +32,14 @@ class Predictor:
             raise DistillError(f"This release cannot serve {self.settings['decoder']!r} models. Upgrade hf_distill.")
         self.decoder = DECODERS[self.settings["decoder"]]
         self.labels: list[str] = self.settings["labels"]
-        self.tokenizer = Tokenizer.from_file(str(folder / self.settings["tokenizer"]))
-        self.tokenizer.no_padding()
-        self.tokenizer.enable_truncation(self.settings["max_length"], direction=self.settings["truncation_side"])
+        self.encode = load_encoder(
+            folder / self.settings["tokenizer"], self.settings["max_length"], self.settings["truncation_side"]
+        )
         provider = installed_provider(provider)
         self.session = open_session(self.path, provider, threads)
         self.input_names = [each.name for each in self.session.get_inputs()]
         if provider != CPU:
-            check_no_fallback(self.path, provider, self._feed(self.tokenizer.encode_batch(SAMPLE_TEXTS)))
+            check_no_fallback(self.path, provider, self._feed(self.encode(SAMPLE_TEXTS)))
 
     @classmethod
     def from_pretrained(
@@ -86,7 +86,7 @@ class Predictor:
         """The raw outputs, in the order of `texts`. Texts of similar length share a batch, to spare padding."""
         if batch_size < 1:
             raise DistillError(f"batch_size is {batch_size}. Use 1 or more.")
-        encodings = self.tokenizer.encode_batch_fast(texts)
+        encodings = self.encode(texts)
         order = sorted(range(len(texts)), key=lambda index: len(encodings[index]))
         logits = np.empty((len(texts), len(self.labels)), np.float32)
         for start in range(0, len(order), batch_size):
@@ -94,7 +94,7 @@ class Predictor:
             logits[rows] = self.session.run(["logits"], self._feed([encodings[row] for row in rows]))[0]
         return logits
 
-    def _feed(self, encodings: Sequence[Encoding]) -> dict[str, NDArray[np.int64]]:
+    def _feed(self, encodings: Sequence[Any]) -> dict[str, NDArray[np.int64]]:
         ids, mask, segments = np.zeros((3, len(encodings), max(map(len, encodings))), np.int64)
         ids[:] = self.settings["pad_token_id"]
         for row, encoding in enumerate(encodings):
