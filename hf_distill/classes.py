@@ -1,5 +1,6 @@
 """Matching the classes of two models, or of a model and a data set, by name."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,14 +22,19 @@ def label_maps(names: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
 
 
+def plain_name(name: str) -> str:
+    """Without case or outer spaces. 1.0 becomes 1, since a column of numbers with gaps is often saved as floats."""
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", name.strip().casefold())
+
+
 def find_classes(wanted: Iterable[str], names: Sequence[str]) -> list[int | None]:
-    """The position of each wanted name. Case and outer spaces are ignored, unless they tell two classes apart."""
+    """The position of each wanted name. Plain names are compared, unless that would merge two classes."""
     exact = {name: index for index, name in enumerate(names)}
     loose: dict[str, int | None] = {}
     for index, name in enumerate(names):
-        key = name.strip().casefold()
+        key = plain_name(name)
         loose[key] = None if key in loose else index
-    return [exact.get(name, exact.get(name.strip(), loose.get(name.strip().casefold()))) for name in wanted]
+    return [exact.get(name, exact.get(name.strip(), loose.get(plain_name(name)))) for name in wanted]
 
 
 def class_order(student: Sequence[str] | None, teacher: Sequence[str] | None) -> list[int] | None:

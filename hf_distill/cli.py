@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 from hf_distill import __version__
 from hf_distill.data.columns import Columns, find_texts
 from hf_distill.data.readers import READERS, read_table
-from hf_distill.data.table import ReadOptions, Table
+from hf_distill.data.table import ReadOptions, Table, read_lines
 from hf_distill.data.writers import check_writable, json_line, write_rows
 from hf_distill.errors import DistillError, GateError
 
@@ -46,6 +46,8 @@ def errors_as_messages() -> Iterator[None]:
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has what it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check that the file can be read or written, and that no other program holds it.")
 
 
 def run(argv: Sequence[str]) -> None:
@@ -87,7 +89,7 @@ def predict(argv: Sequence[str]) -> None:
 
     if flags.output:
         check_writable(flags.output, flags.overwrite)
-    table, columns = _read_texts(flags) if flags.data else (_typed(flags.texts or sys.stdin), Columns(("text",)))
+    table, columns = _read_texts(flags) if flags.data else (_typed(flags), Columns(("text",)))
     predictor = Predictor.from_pretrained(flags.model, not flags.fp32, threads=flags.threads, provider=flags.provider)
     added = answer_columns(table.columns, min(flags.top_k, len(predictor.labels)))
     interactive = not (flags.data or flags.texts) and sys.stdin.isatty()
@@ -138,13 +140,15 @@ def push(argv: Sequence[str]) -> None:
     parser = _parser(push, "A student's folder.")
     parser.add_argument("repo_id")
     parser.add_argument("--public", action="store_true", help="Make a new repository public, not private.")
+    parser.add_argument("--revision", help="The branch to push to. Default: main.")
     parser.add_argument("--no_onnx", action="store_true", help="Leave onnx/ out.")
     flags = parser.parse_args(argv)
     from hf_distill.hub.push import check_pushable, create_repository, push_student
 
     check_pushable(Path(flags.model))
-    repo_id = create_repository(flags.repo_id, private=not flags.public)
-    print(f"Pushed to {push_student(Path(flags.model), repo_id, onnx=not flags.no_onnx).repo_url}.")
+    repo_id = create_repository(flags.repo_id, private=not flags.public, branch=flags.revision)
+    commit = push_student(Path(flags.model), repo_id, revision=flags.revision, onnx=not flags.no_onnx)
+    print(f"Pushed to {commit.repo_url}.")
 
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
@@ -173,10 +177,14 @@ def _serving_parser(command: Callable[..., None]) -> argparse.ArgumentParser:
 
 def _read_texts(flags: argparse.Namespace) -> tuple[Table, Columns]:
     table = read_table(flags.data, ReadOptions(flags.encoding, flags.sheet))
-    return table, Columns(find_texts(table, flags.text_column, flags.text_pair_column))
+    texts = find_texts(table, flags.text_column, flags.text_pair_column)
+    skipped = f", skipping {table.above_header} row(s) above the header" if table.above_header else ""
+    print(f"Reading texts from {' and '.join(map(repr, texts))} of {table.name}{skipped}.", file=sys.stderr)
+    return table, Columns(texts)
 
 
-def _typed(lines: Iterable[str]) -> Table:
+def _typed(flags: argparse.Namespace) -> Table:
+    lines = flags.texts or read_lines(sys.stdin.fileno(), flags.encoding)
     return Table("the input", ["text"], ({"text": line.rstrip("\r\n")} for line in lines))
 
 

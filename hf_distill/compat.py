@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 
 TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
@@ -15,6 +16,10 @@ GROUP_BY_LENGTH: dict[str, Any] = (
 # Version 5 would write the key names of the original checkpoint (`LayerNorm.gamma`). The Trainer loads
 # checkpoints by raw key, so resuming would skip those weights with no more than a warning.
 SAVE_OPTIONS: dict[str, Any] = {"save_original_format": False} if TRANSFORMERS_5 else {}
+
+if not TRANSFORMERS_5:
+    # With several processes on a CPU, version 4 resumes the optimizer onto "cpu:0", which `torch.load` does not know.
+    torch.serialization.register_package(1000, lambda _: None, lambda data, device: data if device == "cpu:0" else None)
 
 
 def warmup(ratio: float) -> dict[str, float]:

@@ -18,6 +18,12 @@ def check_text(text: str) -> str:
             f"The text {text[:30]!r}... has {len(text):,} characters, past the limit of {TEXT_CHARACTERS:,}. "
             "Shorten it: a model reads only its first few thousand anyway."
         )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DistillError(
+            f"The text {text[:60]!a} holds half a character, as when an emoji is cut in two. Remove that half."
+        ) from error
     return text
 
 

@@ -17,6 +17,8 @@ class Repository:
     private: bool | None = None
     files: dict[str, bytes] = field(default_factory=dict)
     uploads: list[set[str]] = field(default_factory=list)
+    branches: set[str] = field(default_factory=lambda: {"main"})
+    last_branch: str | None = None
 
     @property
     def sha(self):
@@ -66,9 +68,16 @@ class Handler(BaseHTTPRequestHandler):
             status = 409 if repo_id in self.server.repositories else 200
             self.server.repositories.setdefault(repo_id, Repository(private))
             return self.reply({"url": f"{self.server.url}/{repo_id}"}, status)
-        match = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/.+", path)
+        match = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(preupload|commit|branch)/(.+)", path)
         if not match or match[1] not in self.server.repositories:
             return self.missing("RepoNotFound")
+        branches = self.server.repositories[match[1]].branches
+        if match[2] == "branch":
+            branches.add(match[3])
+            return self.reply({})
+        if match[3] not in branches:
+            return self.missing("RevisionNotFound")
+        self.server.repositories[match[1]].last_branch = match[3]
         if match[2] == "preupload":
             files = json.loads(body)["files"]
             return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})

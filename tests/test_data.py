@@ -84,6 +84,12 @@ def saved(write, name):
         lambda: written("a.json", json.dumps({"version": 1, "data": [{"text": t, "label": c} for t, c in ROWS]})),
         lambda: saved(pd.DataFrame(ROWS, columns=["text", "label"]).to_json, "a.json"),
         lambda: saved(datasets.Dataset.from_list([{"text": t, "label": c} for t, c in ROWS]).to_json, "a.json"),
+        lambda: tiny.write_csv("a.csv", [("review", "label"), *ROWS], header=("Reviews", "March")),
+        lambda: tiny.write_csv("a.csv", [("text", "label"), *ROWS[:2], ("text", "label"), *ROWS[2:]], header=()),
+        lambda: workbook(
+            "a.xlsx", Data=[("Exported", 2024), ("Review", "Label"), *((t, c or "#N/A") for t, c in ROWS)]
+        ),
+        lambda: written("a.json", json.dumps([{"Text" if c else "text": t, "label": c} for t, c in ROWS])),
         as_dataset,
         lambda: pd.DataFrame(ROWS, columns=["text", "label"]),
     ],
@@ -121,7 +127,7 @@ def test_what_the_texts_hold_never_decides_the_separator_and_blank_rows_keep_the
         (t, "1") for t in texts
     ]
     table = read_table(Path(written("b.csv", 'headline\na; b\n""\nc; d\n')), ReadOptions())
-    assert list(table.rows) == [{"headline": "a; b"}, {"headline": ""}, {"headline": "c; d"}]
+    assert list(table.rows) == [{"headline": "a; b"}, {}, {"headline": "c; d"}]
 
 
 def test_quotes_in_an_unquoted_tsv_are_text():
@@ -132,11 +138,19 @@ def test_quotes_in_an_unquoted_tsv_are_text():
 
 def test_pairs_numbers_and_rows_without_text():
     name = written("a.csv", "hypothesis,premise,label\nb,a,1.0\n,,2\n,,\nd,c, 1\n")
-    assert read(name) == [(("a", "b"), "1"), (("c", "d"), "1")]
+    assert read(name) == [(("a", "b"), "1.0"), (("c", "d"), "1")]
     assert read_corpus(name).summary() == (
         "Read 2 rows: texts from 'premise' and 'hypothesis', labels from 'label'; "
         "skipped 1 without text; skipped 1 empty."
     )
+
+
+def test_a_bare_title_is_skipped_and_counted_and_a_side_note_is_no_header():
+    name = written("a.csv", "Support tickets\nmessage;queue\n" + "".join(f"text {n};pos\n" for n in range(4)))
+    assert read(name) == [(f"text {n}", "pos") for n in range(4)]
+    assert "skipped 1 above the header" in read_corpus(name).summary()
+    name = workbook("a.xlsx", Data=[["Customer review"], ["one"], ["two", "a note"], ["three"], ["four"]])
+    assert [text for text, _ in read(name)] == ["one", "two", "three", "four"]
 
 
 def test_a_plain_text_file_is_one_text_a_line():
@@ -145,7 +159,7 @@ def test_a_plain_text_file_is_one_text_a_line():
 
 def test_a_workbook_with_several_tables_needs_its_sheet_named_and_numbers_become_labels():
     name = workbook("a.xlsx", May=[("text", "label"), ("a", 1)], June=[("text", "label"), (7, 2.0), ("b", 2)])
-    with pytest.raises(DistillError, match=r"sheets 'May', 'June'\. Name one of them with --sheet"):
+    with pytest.raises(DistillError, match=r"sheets 'May', 'June'\. Name one with --sheet"):
         read(name)
     assert read(name, sheet="June") == [("7", "2"), ("b", "2")]
 
@@ -179,6 +193,8 @@ def test_columns_and_encodings_can_be_named():
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "where the rows"),
         ("a.txt", "good\t1\nbad\t0\n", "looks like a table"),
         ("a.csv", "text,label\n,a\n", "'text' of a.csv is empty"),
+        ("a.csv", "id,text,label\n1,first\nhalf,pos\n", "two halves of one row"),
+        ("a.jsonl", '{"text": "cut \\ud83d"}', "half a character"),
         ("a.doc", "", "Save it as one of"),
     ],
 )
@@ -204,6 +220,10 @@ def test_a_missing_file_column_or_split_is_named():
         ("Yes yes no", None, None, None, "Yes no", [0, 0, 1], False),
         ("a b", "b a c", None, None, "b a c", [1, 0], False),
         ("pos neg", "pos neg", "NEG POS", None, "NEG POS", [1, 0], False),
+        ("1.0 1 2", None, None, None, "1 2", [0, 0, 1], False),
+        ("1 2.0", None, "1.0 2.0 3.0", None, "1.0 2.0 3.0", [0, 1], False),
+        ("1.0 1", None, "1 1.0", None, "1 1.0", [1, 0], False),
+        ("1.0 0.0", None, "neg pos", None, "neg pos", [1, 0], True),
         ("us US", None, "US us", None, "US us", [1, 0], False),
         ("0 1", None, "neg pos", None, "neg pos", [0, 1], True),
         ("0 1", None, "neg pos", "pos neg", "pos neg", [0, 1], True),

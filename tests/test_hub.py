@@ -100,6 +100,7 @@ def test_a_run_pushes_once_and_a_failed_push_can_be_retried(hub):
     rows = tiny.reviews(80)
     options = {"teacher": "tester/base", "student_layers": 1, "data": tiny.write_csv("reviews.csv", rows).resolve()}
     options |= {"output_dir": Path("run").resolve(), "push_to_hub": True, "hub_token": "hf_secret", "threads": 1}
+    options["hub_revision"] = "staging"
 
     hub.refused_paths = "create"
     with pytest.raises(DistillError, match="Cannot create or reach"):
@@ -107,15 +108,15 @@ def test_a_run_pushes_once_and_a_failed_push_can_be_retried(hub):
     assert not Path("run/teacher").exists()
 
     hub.refused_paths = "commit"
-    with pytest.raises(DistillError, match=r"retry with `hf-distill push .*student tester/run`"):
+    with pytest.raises(DistillError, match=r"retry with `hf-distill push .*student tester/run --revision staging`"):
         distill(**options)
     assert not any(b"hf_secret" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
     hub.refused_paths = None
     Path("run/student/scratch.txt").write_text("private")
-    main(["push", "run/student", "tester/run"])
+    main(["push", "run/student", "tester/run", "--revision", "staging"])
     pushed = hub.repositories["tester/run"]
-    assert (pushed.private, pushed.uploads) == (True, [STUDENT | ONNX])
+    assert (pushed.private, pushed.last_branch, pushed.uploads) == (True, "staging", [STUDENT | ONNX])
     assert_nothing_private(pushed.files, *(text for text, _ in rows))
     card = ModelCard(pushed.files["README.md"].decode())
     assert card.data.base_model == "tester/base"

@@ -14,6 +14,8 @@ from filelock import FileLock
 from hf_distill import DistillError, Predictor, distill, limits, make_student
 from hf_distill.data.corpus import read_corpus
 from hf_distill.training.progress import ProgressBar
+from hf_distill.workflows import distill as workflow
+from hf_distill.workflows import stages
 from hf_distill.workflows.flags import read_flags
 from tests import tiny
 
@@ -90,6 +92,32 @@ def test_a_changed_teacher_data_set_or_setting_is_never_resumed_in_silence(train
         with pytest.raises(DistillError, match=f"from an unfinished run with another {name}\\. Choose"):
             distill(**{"teacher": trained_teacher, **QUICK, **change})
     assert Path("run/student_checkpoints/checkpoint-4").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_steps": 6}, {"eval_strategy": "steps", "eval_steps": 3, "max_steps": 7}, {"save_strategy": "best"}],
+)
+def test_the_best_weights_ship_on_any_schedule_even_from_a_folder_that_moved(trained_teacher, options, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    # The loss falls, so asking for the highest makes an early evaluation the best.
+    options = {**QUICK, **options, "baseline": True, "learning_rate": 3e-3, "metric_for_best_model": "loss"}
+    options |= {"greater_is_better": True, "lr_scheduler_type": "constant", "teacher": trained_teacher}
+    monkeypatch.setattr(workflow, "_deliver", lambda *_: {})
+    distill(**options | {"output_dir": "whole"})
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "replacing", lambda *_, **__: stop())
+        with pytest.raises(KeyboardInterrupt):
+            distill(**options)
+    distill(**options | {"output_dir": Path("run").rename("moved")})
+
+    assert weights("moved/student") == weights("whole/student")
+    history = json.loads(Path("moved/.work/progress.json").read_text())["done"]["student"]["history"]
+    losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
+    assert max(losses) != losses[-1]
+    assert json.loads(Path("moved/student/distillation.json").read_text())["validation"]["loss"] == max(losses)
 
 
 def test_two_runs_in_one_folder_are_refused(trained_teacher):

@@ -24,7 +24,7 @@ quick = settings(
 )
 logits = st.lists(st.floats(-30, 30, width=32), min_size=4, max_size=4).map(torch.tensor)
 temperatures = st.floats(0.5, 10)
-cells = st.text(st.sampled_from([*"ab07 ,;\t|\"'\n=中😀"]), min_size=1, max_size=12).map(str.strip)
+cells = st.text(st.sampled_from([*"ab07 ,;\t|\"'\n=中😀"]), min_size=1, max_size=12).map(str.strip).filter(bool)
 
 
 @quick

@@ -85,6 +85,7 @@ def test_a_student_that_cannot_learn_is_diagnosed_and_a_missed_gate_keeps_every_
         distill(trained_teacher, tiny.model(layers=1, width=2), data, "run", **options)
     problems = {"Student too small", "One loss term dominates", "No better than labels alone"}
     assert findings("run") >= problems | {"Test rows in training", "Truncated texts"}
+    assert report_of("run")["models"][0]["metrics"]["accuracy"] > 0.95  # the teacher is not cut to the student's length
     assert Predictor.from_pretrained("run/student")("the film")
     assert Path("run/report.html").exists()
     assert hub.repositories["tester/run"].uploads == []

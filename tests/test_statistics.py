@@ -27,10 +27,21 @@ def test_the_interval_is_paired_and_matches_the_normal_approximation():
 
 @pytest.mark.parametrize(
     ("wins", "losses", "outcome"),
-    [(60, 30, "gain"), (30, 60, "loss"), (50, 40, "no clear difference"), (0, 0, "no clear difference")],
+    [
+        (60, 30, "gain"),
+        (30, 60, "loss"),
+        (50, 40, "no clear difference"),
+        (4, 0, "no clear difference"),
+        (9, 0, "gain"),
+    ],
 )
 def test_a_difference_inside_its_interval_is_no_gain(wins, losses, outcome):
     assert interval(wins, losses, 800, 100)["outcome"] == outcome
+
+
+def test_no_disagreement_on_few_rows_is_no_certainty():
+    found = interval(0, 0, both=25, neither=5)
+    assert found["low"] < -0.05 < found["difference"] == 0 < 0.05 < found["high"]
 
 
 def test_calibration_error_by_hand():

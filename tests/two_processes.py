@@ -9,12 +9,16 @@ import torch
 from hf_distill.compat import GROUP_BY_LENGTH
 from tests import tiny
 
+# Adam has a state to resume; with so large an epsilon it does not hide an error of scale.
 # name: (accumulation steps on each of the two processes, options)
 CASES = {
     "plain": (1, {}),
     "accumulated": (4, GROUP_BY_LENGTH),
     "checkpointed": (1, {"gradient_checkpointing": True}),
-    "resumed": (2, {"save_strategy": "steps", "save_steps": 1, **GROUP_BY_LENGTH}),
+    "resumed": (
+        2,
+        {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "adam_epsilon": 1.0, **GROUP_BY_LENGTH},
+    ),
 }
 
 
@@ -52,4 +56,5 @@ if __name__ == "__main__":
     results = Path(sys.argv[1])
     for name, (steps, _) in CASES.items():
         torch.save(run_case(name, 8 // steps, steps, results), results / f"{name}-{os.environ['RANK']}.pt")
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # gloo's threads can abort an interpreter that shuts down straight after a collective

@@ -43,6 +43,11 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
 
 
+def is_header_again(row: Row) -> bool:
+    """As where two exports were joined into one file."""
+    return len(row) > 1 and all(isinstance(cell, str) and cell.strip() == column for column, cell in row.items())
+
+
 def find_texts(table: Table, text: str | None, pair: str | None, label: str | None = None) -> tuple[str, ...]:
     """The column of texts, or the two columns of pairs."""
     second = (named_column(table, pair, "text_pair_column"),) if pair else ()
@@ -90,9 +95,9 @@ def _choose_label(table: Table, others: Sequence[str]) -> str:
             f"Cannot tell which column of {table.name} holds the labels: it could be {listed(candidates or others)}. "
             "Name it with --label_column, or pass --label_column none to use no labels."
         )
-    if any(str(row.get(candidates[0])).strip() == candidates[0] for row in rows):
+    if any(str(row.get(candidates[0])).strip() == candidates[0] for row in rows if not is_header_again(row)):
         raise DistillError(
-            f"{table.name} seems to have no header, or to repeat it: {candidates[0]!r} heads the labels and is one of "
+            f"{table.name} seems to have no header: {candidates[0]!r} heads the labels and is one of "
             "them too. Start the file with one row of column names, or confirm the column with --label_column."
         )
     return candidates[0]

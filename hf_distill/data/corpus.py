@@ -1,6 +1,5 @@
 """The texts and labels of each split, read from their tables."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from hf_distill.data.columns import Columns, Text, find_label, find_texts, is_blank, matching_column, named_column
+from hf_distill.data.columns import (
+    Columns,
+    Text,
+    find_label,
+    find_texts,
+    is_blank,
+    is_header_again,
+    matching_column,
+    named_column,
+)
 from hf_distill.data.rows import Rows
 from hf_distill.data.sources import SPLITS, find_tables
 from hf_distill.data.table import ReadOptions, Table
@@ -18,7 +26,8 @@ from hf_distill.limits import CLASSES
 from hf_distill.losses.logits import NO_LABEL
 
 NO_LABEL_COLUMN = "none"
-WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(\.0*)?\s*")
+NO_LABELS = {"-100", "-100.0", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
+"""Our own mark, and what a spreadsheet shows where a formula found no label."""
 
 
 @dataclass
@@ -79,7 +88,12 @@ def _examples(tables: Sequence[Table], corpus: Corpus) -> Iterator[tuple[Text, i
     for table in tables:
         columns = Columns(tuple(named_column(table, name, "text_column") for name in corpus.columns.texts))
         column = matching_column(table, corpus.columns.label or "") or ""  # a split without it has no labels
+        if table.above_header:
+            corpus.skipped["above the header"] += table.above_header
         for row in table.rows:
+            if is_header_again(row):
+                corpus.skipped["repeating the header"] += 1
+                continue
             if not any(text := columns.text(row)):
                 corpus.skipped["empty" if all(map(is_blank, row.values())) else "without text"] += 1
                 continue
@@ -93,12 +107,10 @@ def _examples(tables: Sequence[Table], corpus: Corpus) -> Iterator[tuple[Text, i
 
 
 def _label(value: Any, class_names: list[str] | None) -> str | None:
-    """A label as text. 1, 1.0 and "1" are one label, since a column with gaps is often saved as floats."""
     if isinstance(value, list | dict):
         raise DistillError(f"A label is {repr(value)[:60]}. Give each text one class: multi-label is not supported.")
     if is_blank(value):
         return None
     if class_names is not None:
         return class_names[int(value)] if value >= 0 else None  # the Hub hides a test set's labels as -1
-    label = whole[1] if (whole := WHOLE_NUMBER.fullmatch(str(value))) else str(value)
-    return None if label == str(NO_LABEL) else label
+    return None if str(value).strip() in NO_LABELS else str(value)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_distill.classes import are_placeholders, class_order, find_classes
+from hf_distill.classes import are_placeholders, class_order, find_classes, plain_name
 from hf_distill.errors import DistillError, listed
 
 
@@ -69,7 +69,7 @@ def resolve_classes(
 
     numbers = dict(zip(labels, find_classes(labels, names)))
     by_name = None not in numbers.values()
-    if not by_name and not all(name.isdecimal() for name in names):
+    if not by_name and not all(plain_name(name).isdecimal() for name in names):
         positions = {label: _position(label, len(names)) for label in labels}
         numbers = numbers if any(each is not None for each in numbers.values()) else positions
     if strays := [label for label, number in numbers.items() if number is None]:
@@ -108,14 +108,14 @@ def check_positions(predicted: NDArray[Any], gold: NDArray[Any], names: Sequence
 
 
 def _position(label: str, count: int) -> int | None:
-    digits = label.removeprefix("LABEL_")
+    digits = plain_name(label).removeprefix("label_")
     return int(digits) if digits.isdecimal() and int(digits) < count else None
 
 
 def _names_in(labels: Counter[str]) -> list[str]:
-    """One name for labels that differ only in case or outer spaces: their commonest spelling."""
+    """One name for labels that are spelt alike: their commonest spelling."""
     names: dict[str, str] = {}
     for label in sorted(labels, key=lambda label: (-labels[label], label)):
-        names.setdefault(label.strip().casefold(), label.strip())
+        names.setdefault(plain_name(label), label.strip())
     numeric = all(name.removeprefix("-").isdecimal() for name in names)
-    return sorted(names.values(), key=int) if numeric else sorted(names.values())
+    return sorted(names, key=int) if numeric else sorted(names.values())

@@ -34,6 +34,8 @@ def find_tables(data: Any, dataset_config: str | None, options: ReadOptions, nee
             data = _download(str(data), dataset_config)
     parts = data if isinstance(data, Mapping) else {needed: data}
     tables = {SPLIT_NAMES[name]: [_in_memory(part, name)] for name, part in parts.items() if name in SPLIT_NAMES}
+    if len(tables) < len(SPLIT_NAMES.keys() & parts.keys()):
+        raise DistillError(f"Of the splits {listed(parts)}, two could each be the validation split. Keep one.")
     if needed not in tables:
         raise DistillError(
             f"The data has the splits {listed(parts)}, but no {needed!r}. Pass one split, or name it so."
@@ -72,6 +74,9 @@ def _download(name: str, config: str | None) -> Any:
 def _in_memory(data: Any, split: str) -> Table:
     name = f"the {split} data"
     if isinstance(data, datasets.Dataset):
+        data = data.remove_columns(
+            [column for column, kind in data.features.items() if hasattr(kind, "decode")]
+        )  # media
         classes = {column: kind.names for column, kind in data.features.items() if hasattr(kind, "names")}
         return Table(name, data.column_names, iter(data.with_format(None)), classes)
     if not hasattr(data, "to_dict") or not hasattr(data, "notna"):

@@ -1,6 +1,6 @@
 """A header and a stream of rows, which is what every reader returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -16,6 +16,7 @@ TEXT_NAMES = ("text", "sentence")
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "intent", "sentiment", "topic", "标签", "类别")
 ROWS_INSPECTED = 200
 ROWS_ABOVE_HEADER = 20
+TITLES = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Table:
     rows: Iterator[Row]
     class_names: dict[str, list[str]] = field(default_factory=dict)
     """For each `ClassLabel` column, the names that its integers stand for."""
+    above_header: int = 0
 
     def peek(self) -> list[Row]:
         """The first rows, which stay in the stream."""
@@ -39,41 +41,66 @@ class Table:
         return first
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
+def read_lines(source: Path | int, encoding: str) -> Iterator[str]:
+    """The lines of a file, or of a descriptor such as that of standard input."""
+    name = source.name if isinstance(source, Path) else "The input"
     try:
-        with path.open(encoding=encoding, newline="") as file:
+        with open(source, encoding=encoding, newline="", closefd=isinstance(source, Path)) as file:
             for number, line in enumerate(iter(partial(file.readline, LINE_CHARACTERS), ""), 1):
                 if len(line) == LINE_CHARACTERS:
                     raise DistillError(
-                        f"{path.name}, line {number}: longer than the limit of {LINE_CHARACTERS:,} characters. "
+                        f"{name}, line {number}: longer than the limit of {LINE_CHARACTERS:,} characters. "
                         "Put each row on a line of its own."
                     )
                 yield line.removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise DistillError(
-            f"{path.name} does not decode as {encoding} ({error}). "
+            f"{name} does not decode as {encoding} ({error}). "
             "Save it as UTF-8, or name its encoding, such as --encoding gb18030."
         ) from error
 
 
 def find_header(name: str, rows: Sequence[Sequence[str]]) -> tuple[int, list[str]]:
     """Which of a table's first rows is its header, and the names of the columns. Titles may stand above it."""
-    filled = [{cell.strip().casefold() for cell in row} - {""} for row in rows]
-    used = [index for index, cells in enumerate(filled) if cells]
-    if not used:
+    filled = {index: cells for index, row in enumerate(rows) if (cells := {c.strip().casefold() for c in row} - {""})}
+    if not filled:
         raise DistillError(f"{name} has no header. Start it with a row of column names, such as text,label.")
-    wide = next((index for index in used if len(filled[index]) > 1), len(rows))
-    narrow = [index for index in used if index < wide]
-    candidates = [index for index in used if filled[index] & {*TEXT_NAMES} and filled[index] & {*LABEL_NAMES}]
-    candidates += [index for index in narrow if filled[index] & {*TEXT_NAMES}]
-    # Rows of one cell are titles if a spreadsheet padded them, or if a known name follows. Otherwise the first of
-    # them heads a table of one column, and the wide row is a text with a comma in it.
-    if wide < len(rows):
-        padded = all(len(rows[index]) == len(rows[wide]) and rows[index][0] for index in narrow)
-        candidates += [wide] if padded or filled[wide] & {*TEXT_NAMES, *LABEL_NAMES} else []
-    index = [*candidates, used[0]][0]
+    index = next(_likely_headers(rows, filled))
     columns = [cell.strip() or f"column {position}" for position, cell in enumerate(rows[index], 1)]
     if len(set(columns)) < len(columns):
         repeated = next(column for column in columns if columns.count(column) > 1)
         raise DistillError(f"{name} has two columns named {repeated!r}. Rename one of them.")
     return index, columns
+
+
+def _likely_headers(rows: Sequence[Sequence[str]], filled: Mapping[int, set[str]]) -> Iterator[int]:
+    """Rows that could be the header, the likeliest first. `filled` has the cells of each row that has any."""
+    yield from (index for index, cells in filled.items() if cells & {*TEXT_NAMES} and cells & {*LABEL_NAMES})
+
+    # One well-known name near the top. A word that comes again below is a label, not a heading.
+    for index in islice(filled, TITLES + 1):
+        names = filled[index] & {*TEXT_NAMES, "label"}
+        if names and not any(names & cells for below, cells in filled.items() if below > index):
+            yield index
+
+    # The first row of several cells, if it starts a table. In a file of one column it is only a text with a comma.
+    wide = [index for index, cells in filled.items() if len(cells) > 1]
+    if wide:
+        above, table = [rows[i] for i in filled if i < wide[0]], [rows[i] for i in filled if i >= wide[0]]
+        padded = all(len(title) == len(table[0]) and title[0] for title in above)
+        regular = len(table) > 2 and all(len(row) == len(table[0]) for row in table)
+        if not above or ((padded or regular) and len(wide) > len(table) / 2):
+            yield wide[0]
+    yield min(filled)
+
+
+def without_empty_end(rows: Iterable[Row]) -> Iterator[Row]:
+    """Empty rows keep their place, so that `predict` stays in step with its input. Those at the end have none."""
+    empty = 0
+    for row in rows:
+        if not any(row.values()):
+            empty += 1
+            continue
+        yield from ({} for _ in range(empty))
+        yield row
+        empty = 0

@@ -98,6 +98,12 @@ def export_onnx(
     return folder
 
 
+def recorded_length(model: Any) -> int | None:
+    """The most tokens that a model was exported or trained to read, if its folder says."""
+    record = read_manifest(Path(model.name_or_path)) if model.name_or_path else {}
+    return record.get("serving", record.get("settings", {})).get("max_length")
+
+
 def is_exported(folder: Path) -> bool:
     """Whether the folder holds an export of the very weights beside it."""
     serving = read_manifest(folder).get("serving")
@@ -139,7 +145,7 @@ def _serving_settings(model: Any, tokenizer: Any, max_length: int | None, traini
         "decoder": task_of(model, "model").name,
         "labels": class_names(model),
         "tokenizer": TOKENIZER_FILE,
-        "max_length": length_limit(model, tokenizer, max_length or training.get("settings", {}).get("max_length")),
+        "max_length": length_limit(model, tokenizer, max_length or recorded_length(model)),
         "pairs": training.get("data", {}).get("pairs", False),
         "truncation_side": tokenizer.truncation_side,
         "padding_side": tokenizer.padding_side,

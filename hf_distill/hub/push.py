@@ -27,10 +27,15 @@ STUDENT_FILES = (
 )
 
 
-def create_repository(name: str, token: str | None = None, private: bool | None = None) -> str:
+def create_repository(
+    name: str, token: str | None = None, private: bool | None = None, branch: str | None = None
+) -> str:
     """The repository's full id. A new one is private unless the user has asked otherwise."""
     with _explained(f"Cannot create or reach the Hub repository {name!r}"):
-        return str(HfApi().create_repo(name, token=token, private=private is not False, exist_ok=True).repo_id)
+        repo_id = str(HfApi().create_repo(name, token=token, private=private is not False, exist_ok=True).repo_id)
+        if branch and branch != "main" and not branch.startswith("refs/"):
+            HfApi().create_branch(repo_id, branch=branch, token=token, exist_ok=True)
+        return repo_id
 
 
 def check_pushable(folder: Path) -> None:

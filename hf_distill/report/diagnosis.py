@@ -63,7 +63,7 @@ def one_term_dominates(report: Report) -> Finding:
 
 def no_better_than_labels(report: Report) -> Finding:
     change = difference(report, "student", "baseline")
-    if change is None or change["outcome"] == "gain":
+    if change is None or change["outcome"] == "gain" or report["measure"] == "agreement":
         return None
     return (
         f"The distilled student is not clearly ahead of the one trained on labels alone: {in_points(change)}.",

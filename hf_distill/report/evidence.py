@@ -105,7 +105,7 @@ class Evidence:
         return [
             {"model": model, "reference": reference, **difference}
             for model, reference in COMPARISONS
-            if {model, reference} <= self.answers.keys()
+            if {model, reference} <= self.answers.keys() and (self.has_labels or model != "teacher")
             for difference in paired_differences(
                 scorer, self.answers[model].classes[rows], self.answers[reference].classes[rows], self.target[rows]
             )

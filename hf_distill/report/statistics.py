@@ -27,14 +27,24 @@ def paired_differences(scorer: Scorer, model: Array, reference: Array, gold: Arr
     # Rows that are alike are interchangeable, so drawing counts for each kind equals drawing rows, at far less cost.
     (ours, theirs, right), counts = np.unique(np.stack([model, reference, gold]), axis=1, return_counts=True)
 
+    # One imagined win for each side keeps a handful of disagreements, or none, from giving a false certainty.
+    usual = np.bincount(gold).argmax()
+    other = min({*right.tolist(), *ours.tolist(), *theirs.tolist()} - {usual}, default=usual + 1)
+    ours, theirs, right = (
+        np.append(ours, [usual, other]),
+        np.append(theirs, [other, usual]),
+        np.append(right, [usual, usual]),
+    )
+    observed, chances = np.append(counts, [0, 0]), np.append(counts, [1, 1]) / (len(gold) + 2)
+
     def differences(weights: Array) -> dict[str, float]:
         first, second = scorer(ours, right, weights), scorer(theirs, right, weights)
         return {name: first[name] - second[name] for name in first}
 
     random = np.random.default_rng(0)
-    draws = [differences(random.multinomial(len(gold), counts / len(gold))) for _ in range(RESAMPLES)]
+    draws = [differences(random.multinomial(len(gold), chances)) for _ in range(RESAMPLES)]
     results = []
-    for name, difference in differences(counts).items():
+    for name, difference in differences(observed).items():
         low, high = np.percentile([draw[name] for draw in draws], [2.5, 97.5]).tolist()
         outcome = "gain" if low > 0 else "loss" if high < 0 else "no clear difference"
         results.append({"metric": name, "difference": difference, "low": low, "high": high, "outcome": outcome})

@@ -43,7 +43,8 @@ def notes(report: Report, teacher_may_know_test: bool) -> list[str]:
             "been trained on them. To settle it, give a folder that holds train.csv and a test.csv of rows that the "
             "teacher has never seen."
         )
-    if change := difference(report, "student", "baseline"):
+    change = difference(report, "student", "baseline")
+    if change and report["measure"] != "agreement":  # a distilled student would win at agreement by construction
         outcome = {"gain": "helped", "loss": "hurt", "no clear difference": "made no clear difference"}
         sentences.append(f"Against labels alone, distillation {outcome[change['outcome']]}: {in_points(change)}.")
     sentences.append(

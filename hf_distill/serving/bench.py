@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
-
 from hf_distill.errors import DistillError
 from hf_distill.serving.predictor import Predictor, Text
 from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS

@@ -72,7 +72,7 @@ class PublishingTrainer(Trainer):
         if self.is_world_process_zero():
             name = self.args.hub_model_id or Path(self.args.output_dir).resolve().name
             private = self.args.hub_private_repo if private is None else private
-            self.hub_model_id = create_repository(name, token or self.args.hub_token, private)
+            self.hub_model_id = create_repository(name, token or self.args.hub_token, private, self.args.hub_revision)
 
     def push_to_hub(
         self,

@@ -112,7 +112,7 @@ def _create_repository(run: Run) -> str | None:
     if not (run.training.get("push_to_hub") and is_main_process()):
         return None
     name = run.args.hub_model_id or run.folder.root.resolve().name
-    return create_repository(name, run.args.hub_token, run.args.hub_private_repo)
+    return create_repository(name, run.args.hub_token, run.args.hub_private_repo, run.args.hub_revision)
 
 
 def _export(run: Run) -> None:
@@ -135,7 +135,6 @@ def _comparison(run: Run, job: Job) -> Comparison:
         test=job.splits.test,
         train=job.splits.train,
         unfamiliar=job.unfamiliar,
-        max_length=run.args.max_length,
         metric=job.metric,
         loss=weighted_terms(run.done["student"]["history"], vars(run.args)),
         teacher_may_know_test=job.splits.test_is_automatic and not trained_by_us,
@@ -148,6 +147,8 @@ def _push(run: Run, repo_id: str) -> None:
     try:
         commit = push_student(student, repo_id, args.hub_token, args.hub_revision, onnx=run.settings.onnx)
     except DistillError as error:
-        retry = shlex.join(["hf-distill", "push", str(student), repo_id, *([] if run.settings.onnx else ["--no_onnx"])])
-        raise DistillError(f"{error} The student is safe; retry with `{retry}`.") from error
+        retry = ["hf-distill", "push", str(student), repo_id]
+        retry += ["--revision", args.hub_revision] if args.hub_revision else []
+        retry += [] if run.settings.onnx else ["--no_onnx"]
+        raise DistillError(f"{error} The student is safe; retry with `{shlex.join(retry)}`.") from error
     say(f"Pushed to {commit.repo_url}.")

@@ -48,7 +48,7 @@ class RunFolder:
             try:
                 self.work.mkdir(mode=0o700, parents=True, exist_ok=True)
                 if is_main_process():
-                    cleanup.enter_context(FileLock(self.work / "lock", blocking=False))
+                    cleanup.enter_context(FileLock(self.work / "lock", timeout=0))
             except Timeout as error:
                 raise DistillError(
                     f"Another run is using {self.root}. Wait for it, or choose another --output_dir."

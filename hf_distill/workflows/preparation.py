@@ -1,12 +1,10 @@
 """A run's data and models, checked, so that what cannot work is refused before anything is trained."""
 
 import copy
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import set_seed
 
 from hf_distill.arguments import DistillationArguments
@@ -21,7 +19,7 @@ from hf_distill.inference import TorchPredictor
 from hf_distill.models import fingerprint
 from hf_distill.students.cut import check_depth
 from hf_distill.workflows.loading import Loaded, load, load_metric
-from hf_distill.workflows.reading import check_gates, match_classes, read_data, read_unfamiliar
+from hf_distill.workflows.reading import check_gates, describe_classes, match_classes, read_data, read_unfamiliar
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.settings import RunSettings
 
@@ -93,10 +91,7 @@ def hidden_mean_square(job: Job, student_layers: int, args: DistillationArgument
 def _describe(splits: Splits, classes: Classes) -> None:
     train = splits.train
     say(f"Rows: {len(train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
-    counts = np.bincount(train.labels[train.labelled], minlength=len(classes.names))
-    sizes = ", ".join(f"{name} {count:,}" for name, count in zip(classes.names, counts))
-    unlabelled = f"; {len(train) - counts.sum():,} without a label" if counts.sum() < len(train) else ""
-    say(f"Training rows by class: {textwrap.shorten(sizes, 400)}{unlabelled}.")
+    say(describe_classes("Training", train, classes))
     for note in splits.notes:
         say(note)
 

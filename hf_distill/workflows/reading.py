@@ -1,5 +1,6 @@
 """Reading a job's data, and matching its labels to the models' classes."""
 
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,15 @@ def read_unfamiliar(settings: JobSettings, corpus: Corpus, scratch: Path) -> Row
         raise DistillError(
             f"The data has {corpus.columns}, and ood_data {other.columns}. Give it the same text columns."
         )
+    say(f"Out of distribution: {other.summary()}")
     return other.splits["test"]
+
+
+def describe_classes(split: str, rows: Rows, classes: Classes) -> str:
+    counts = np.bincount(rows.labels[rows.labelled], minlength=len(classes.names))
+    sizes = ", ".join(f"{name} {count:,}" for name, count in zip(classes.names, counts))
+    unlabelled = f"; {len(rows) - counts.sum():,} without a label" if counts.sum() < len(rows) else ""
+    return f"{split} rows by class: {textwrap.shorten(sizes, 400)}{unlabelled}."
 
 
 def check_gates(settings: JobSettings, test: Rows) -> None:

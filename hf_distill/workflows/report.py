@@ -10,7 +10,7 @@ import torch
 
 from hf_distill.console import quiet_libraries, say
 from hf_distill.data.rows import Rows
-from hf_distill.deploy.export import export_onnx, is_exported
+from hf_distill.deploy.export import export_onnx, is_exported, recorded_length
 from hf_distill.errors import DistillError, GateError
 from hf_distill.hardware import best_device, training_threads, tuned_process
 from hf_distill.inference import TorchPredictor
@@ -24,7 +24,7 @@ from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks import DEFAULT_TASK
 from hf_distill.workflows.folder import RunFolder
 from hf_distill.workflows.loading import Loaded, load, load_metric
-from hf_distill.workflows.reading import check_gates, match_classes, read_data, read_unfamiliar
+from hf_distill.workflows.reading import check_gates, describe_classes, match_classes, read_data, read_unfamiliar
 from hf_distill.workflows.settings import JobSettings, ReportSettings
 
 
@@ -37,8 +37,9 @@ class Comparison:
     test: Rows
     train: Rows | None
     unfamiliar: Rows | None
-    max_length: int | None
     metric: Any
+    max_length: int | None = None
+    """For all the models. Otherwise each reads as much as it was trained or exported to."""
     loss: Mapping[str, Any] = field(default_factory=lambda: weighted_terms([], {}))
     teacher_may_know_test: bool = False
     notes: Sequence[str] = ()
@@ -49,7 +50,7 @@ def make_report(
 ) -> dict[str, Any]:
     classes = comparison.classes
     predictors = {
-        key: TorchPredictor(each.model, each.tokenizer, comparison.max_length)
+        key: TorchPredictor(each.model, each.tokenizer, comparison.max_length or recorded_length(each.model))
         for key, each in comparison.models.items()
     }
     contenders = [in_pytorch(key, predictor, classes, device) for key, predictor in predictors.items()]
@@ -96,8 +97,15 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             )
         student = str(settings.student)
         record = read_manifest(Path(student))
-        max_length = settings.max_length or record.get("serving", {}).get("max_length")
-        classes, splits = match_classes(settings, corpus, models["teacher"], models["student"], device, max_length)
+        if record.get("data", {}).get("pairs", corpus.splits["test"].pairs) != corpus.splits["test"].pairs:
+            raise DistillError(
+                f"The data has {corpus.columns}, but the student was trained on another number of texts for each row. "
+                "Name its columns with --text_column and --text_pair_column."
+            )
+        classes, splits = match_classes(
+            settings, corpus, models["teacher"], models["student"], device, settings.max_length
+        )
+        say(describe_classes("Test", splits["test"], classes))
         check_gates(settings, splits["test"])
         unfamiliar = read_unfamiliar(settings, corpus, scratch)
         metric = load_metric(settings.metric, len(classes.names))
@@ -105,9 +113,9 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         served = Path(student)
         if settings.max_length or not (os.path.isdir(student) and is_exported(served)):
             say("Exporting the student to ONNX, for this report alone.")
-            served = export_onnx(student, scratch / "served", max_length=max_length)
+            served = export_onnx(student, scratch / "served", max_length=settings.max_length)
         comparison = Comparison(
-            models, served, classes.names, splits["test"], splits.get("train"), unfamiliar, max_length, metric
+            models, served, classes.names, splits["test"], splits.get("train"), unfamiliar, metric, settings.max_length
         )
         report = make_report(comparison, settings, device, folder)
     enforce_gates(report, folder)

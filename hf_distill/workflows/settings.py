@@ -12,6 +12,7 @@ from hf_distill.compat import warmup
 from hf_distill.errors import DistillError, first_line
 from hf_distill.hardware import fast_arguments
 from hf_distill.tasks import DEFAULT_TASK
+from hf_distill.training.checkpoints import STEPS_BETWEEN_CHECKPOINTS
 
 
 def _as_for_training(name: str) -> Any:
@@ -115,8 +116,11 @@ def split_settings(given: Mapping[str, Any]) -> tuple[RunSettings, dict[str, Any
     _check_values(given, required=("teacher", "data", "output_dir"))
     if given.get("student") is None and given.get("student_layers") is None:
         raise DistillError("No student was given. Name one with --student, or cut one with --student_layers 3.")
-    if given.get("resume_from_checkpoint"):
-        raise DistillError("Drop resume_from_checkpoint: an unfinished run goes on when you give the same command.")
+    for name in ("resume_from_checkpoint", "save_only_model"):
+        if given.get(name):
+            raise DistillError(
+                f"Drop {name}: a run keeps whole checkpoints, and goes on when you give the same command."
+            )
     if not 0 <= given.get("student_dropout", 0) < 1:
         raise DistillError(f"student_dropout is {given['student_dropout']!r}. Use a number from 0 to below 1.")
     training = dict(given)
@@ -148,16 +152,11 @@ def baseline_arguments(
     run: RunSettings, training: Mapping[str, Any], folder: Path, steps: int, epoch_steps: int
 ) -> Any:
     """The student's own arguments, but for the learning rate: labels alone need a lower one than a teacher allows."""
-    every = min(epoch_steps, steps)
-    schedule = {
-        "max_steps": steps,
-        "eval_strategy": "steps",
-        "save_strategy": "steps",
-        "eval_steps": every,
-        "save_steps": every,
-    }
-    rate = {"learning_rate": run.baseline_learning_rate}
-    return _arguments({**training, **NOT_FOR_THE_TRAINER, **schedule, **rate, "teacher_weights": None}, folder)
+    changes: dict[str, Any] = {"max_steps": steps, "learning_rate": run.baseline_learning_rate, "teacher_weights": None}
+    if _schedule(training)["eval_strategy"] == "epoch":  # the student's epochs, since the labelled rows may be few
+        changes |= {"eval_strategy": "steps", "eval_steps": epoch_steps, "save_steps": epoch_steps}
+        changes["save_strategy"] = "no" if training.get("save_strategy") == "no" else "steps"
+    return _arguments({**training, **NOT_FOR_THE_TRAINER, **changes}, folder)
 
 
 def cut_student_defaults(layers: int, teacher_mean_square: float) -> dict[str, float]:
@@ -190,10 +189,9 @@ def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments
     machine = fast_arguments(values.get("use_cpu", False))
     if values.get("fp16") or values.get("bf16"):
         machine |= {"bf16": False, "fp16": False}
-    saving = values.get("save_strategy", values.get("eval_strategy", "epoch"))
-    evaluating = values.get("eval_strategy", saving if saving in ("epoch", "steps") else "epoch")
-    schedule = {"eval_strategy": evaluating, "save_strategy": saving}
-    if evaluating != "no" and saving != "no":
+    schedule = _schedule(values)
+    values = {name: value for name, value in values.items() if name != "save_strategy"}
+    if "no" not in (schedule["eval_strategy"], schedule["save_strategy"]):
         # Whoever weighs the classes cares about the rare ones, which accuracy hardly sees.
         criterion = DEFAULT_TASK.main_metric if values.get("class_weights") is None else "macro_f1"
         schedule |= {"load_best_model_at_end": True, "metric_for_best_model": criterion}
@@ -203,3 +201,14 @@ def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments
         raise
     except (ValueError, TypeError) as error:
         raise DistillError(f"transformers refuses these settings: {first_line(error)}") from error
+
+
+def _schedule(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Evaluations and checkpoints in step with each other, whichever of them the user has set."""
+    saving = values.get("save_strategy")
+    by_steps = saving == "steps" or "eval_steps" in values or "save_steps" in values
+    evaluating = values.get("eval_strategy", "steps" if by_steps else "epoch")
+    if saving in (None, "best"):
+        saving = "epoch" if evaluating == "no" else evaluating
+    every = values.get("eval_steps") or values.get("save_steps") or STEPS_BETWEEN_CHECKPOINTS
+    return {"eval_strategy": evaluating, "save_strategy": saving, "eval_steps": every, "save_steps": every}

@@ -5,7 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from hf_distill.data.table import ROWS_ABOVE_HEADER, TEXT_NAMES, ReadOptions, Row, Table, find_header, read_lines
+from hf_distill.data.table import (
+    ROWS_ABOVE_HEADER,
+    TEXT_NAMES,
+    ReadOptions,
+    Row,
+    Table,
+    find_header,
+    read_lines,
+    without_empty_end,
+)
 from hf_distill.errors import DistillError, listed
 from hf_distill.limits import LINE_CHARACTERS
 
@@ -31,7 +40,8 @@ def read_delimited(path: Path, options: ReadOptions) -> Table:
     separator = first[index][0]
     quoted = separator != "\t" or _follows_quoting(read_lines(path, options.encoding), len(columns))
     lines = islice(read_lines(path, options.encoding), index + 1, None)
-    return Table(path.name, columns, _rows(path, lines, index + 1, columns, separator, quoted))
+    rows = without_empty_end(_rows(path, lines, index + 1, columns, separator, quoted))
+    return Table(path.name, columns, rows, above_header=index)
 
 
 def _split(line: str, separators: str) -> tuple[str, list[str]]:
@@ -51,7 +61,6 @@ def _follows_quoting(lines: Iterable[str], width: int) -> bool:
 def _rows(
     path: Path, lines: Iterable[str], skipped: int, columns: list[str], separator: str, quoted: bool
 ) -> Iterator[Row]:
-    """Rows without content are kept, so that `predict` stays in step with its input."""
     reader = csv.reader(
         lines,
         delimiter=separator,
@@ -59,7 +68,7 @@ def _rows(
         strict=True,
         skipinitialspace=True,
     )
-    line = skipped + 1
+    line, previous = skipped + 1, 0
     try:
         for cells in reader:
             if len(cells) > len(columns) and any(cell.strip() for cell in cells[len(columns) :]):
@@ -68,9 +77,13 @@ def _rows(
                     f"({listed(columns)}). Put quotes around a text that holds {separator!r}, "
                     "and remove any title above the header."
                 )
-            if cells or len(columns) == 1:
-                yield dict(zip(columns, cells))
-            line = skipped + reader.line_num + 1
+            if 1 < len(cells) < len(columns) and previous + len(cells) == len(columns) + 1:
+                raise DistillError(
+                    f"{path.name}, line {line}: this line and the one before look like two halves of one row. Put "
+                    f"quotes around a text that holds a line break, or give each row all {len(columns)} cells."
+                )
+            yield dict(zip(columns, cells))
+            line, previous = skipped + reader.line_num + 1, len(cells)
     except csv.Error as error:
         raise DistillError(
             f"{path.name}, line {line}: {error}. Close each quoted cell, and write a quote inside it twice."

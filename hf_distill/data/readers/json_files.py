@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_distill.data.table import ReadOptions, Row, Table, read_lines
-from hf_distill.errors import DistillError
+from hf_distill.errors import DistillError, listed
 from hf_distill.limits import JSON_BYTES, check_size
 
 EXAMPLE = '{"text": "...", "label": "..."}'
@@ -65,4 +65,15 @@ def _as_row(value: Any, place: str) -> Row:
 
 def _table(path: Path, rows: Callable[[], Iterable[Row]]) -> Table:
     # Read twice: a key may be left out of any number of rows, as a label is of those that have none.
-    return Table(path.name, list(dict.fromkeys(chain.from_iterable(rows()))), iter(rows()))
+    spellings: dict[str, str] = {}
+    names = {
+        key: spellings.setdefault(key.strip().casefold(), key) for key in dict.fromkeys(chain.from_iterable(rows()))
+    }
+
+    def respelt(row: Row) -> Row:
+        renamed = {names[key]: value for key, value in row.items()}
+        if len(renamed) < len(row):
+            raise DistillError(f"{path.name} has a row whose keys differ only in case ({listed(row)}). Rename one.")
+        return renamed
+
+    return Table(path.name, list(spellings.values()), map(respelt, rows()))

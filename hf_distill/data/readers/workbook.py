@@ -1,12 +1,12 @@
 """One sheet of an Excel workbook."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from hf_distill.data.table import ROWS_ABOVE_HEADER, ReadOptions, Row, Table, find_header
+from hf_distill.data.table import ROWS_ABOVE_HEADER, ReadOptions, Row, Table, find_header, without_empty_end
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.limits import WORKBOOK_BYTES, check_size
 
@@ -29,7 +29,8 @@ def read_workbook(path: Path, options: ReadOptions) -> Table:
     name, rows = f"{path.name}, sheet {sheet.title!r}", _cells(sheet)
     first = list(islice(rows, ROWS_ABOVE_HEADER))
     index, columns = find_header(name, _as_grid(first))
-    return Table(name, columns, _rows(workbook, chain(first[index + 1 :], rows), columns))
+    below = _rows(name, workbook, chain(first[index + 1 :], rows), index + 1, columns)
+    return Table(name, columns, without_empty_end(below), above_header=index)
 
 
 def _choose_sheet(path: Path, workbook: Any, name: str | None) -> Any:
@@ -41,15 +42,21 @@ def _choose_sheet(path: Path, workbook: Any, name: str | None) -> Any:
     else:
         sheets = [sheet for sheet in workbook.worksheets if sheet.title == name]
     if len(sheets) != 1:
-        raise DistillError(f"{path.name} has the sheets {listed(workbook.sheetnames)}. Name one of them with --sheet.")
+        raise DistillError(
+            f"{path.name} has the sheets {listed(workbook.sheetnames)}. Name one with --sheet, or save it alone."
+        )
     return sheets[0]
 
 
 def _cells(sheet: Any) -> Iterator[list[str]]:
     """Each row as a CSV file would hold it."""
     sheet.reset_dimensions()  # some programs write a size of one cell, and some that of the whole grid
-    for row in sheet.iter_rows(values_only=True):
-        yield ["" if cell is None else str(cell) for cell in row]
+    try:
+        for row in sheet.iter_rows(values_only=True):
+            # Excel stores a carriage return under this name.
+            yield ["" if cell is None else str(cell).replace("_x000D_", "\r") for cell in row]
+    except (SyntaxError, zipfile.BadZipFile) as error:
+        raise DistillError(f"The sheet {sheet.title!r} is damaged ({error}). Save the workbook again.") from error
 
 
 def _as_grid(rows: list[list[str]]) -> list[list[str]]:
@@ -60,14 +67,9 @@ def _as_grid(rows: list[list[str]]) -> list[list[str]]:
     return [row + [""] * (width - len(row)) for row in lone]
 
 
-def _rows(workbook: Any, rows: Iterator[list[str]], columns: list[str]) -> Iterator[Row]:
-    """Empty rows keep their place, except those at the end, which formatting alone can leave by the million."""
-    empty = 0
-    for cells in rows:
-        if not any(cells):
-            empty += 1
-            continue
-        yield from ({} for _ in range(empty))
+def _rows(name: str, workbook: Any, rows: Iterable[list[str]], skipped: int, columns: list[str]) -> Iterator[Row]:
+    for number, cells in enumerate(rows, skipped + 1):
+        if any(cells[len(columns) :]):
+            raise DistillError(f"{name}, row {number}: a cell lies right of the table. Give its column a heading.")
         yield dict(zip(columns, cells))
-        empty = 0
     workbook.close()
