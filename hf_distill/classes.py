@@ -1,6 +1,7 @@
 """Matching the classes of two models, or of a model and a data set, by name."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,8 +24,10 @@ def label_maps(names: Sequence[str]) -> dict[str, Any]:
 
 
 def plain_name(name: str) -> str:
-    """Without case or outer spaces. 1.0 becomes 1, since a column of numbers with gaps is often saved as floats."""
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", name.strip().casefold())
+    """Without case, outer spaces or Unicode variants. 1.0 becomes 1: a column with gaps is often saved as floats."""
+    plain = unicodedata.normalize("NFKC", name).strip().casefold()
+    is_float = re.fullmatch(r"-?\d{1,9}(\.\d*|(\.\d*)?e\+0\d)", plain)
+    return str(int(float(plain))) if is_float and float(plain).is_integer() else plain
 
 
 def find_classes(wanted: Iterable[str], names: Sequence[str]) -> list[int | None]:

@@ -1,5 +1,6 @@
 """A split's rows: the texts in a file on disk, and a few bytes for each row in memory."""
 
+import unicodedata
 import uuid
 from array import array
 from collections.abc import Iterable, Sequence
@@ -91,4 +92,5 @@ class Rows:
 
 
 def _key(parts: Sequence[str]) -> int:
-    return xxhash.xxh3_64_intdigest("\n".join(" ".join(part.casefold().split()) for part in parts).encode())
+    plain = "\n".join(" ".join(part.casefold().split()) for part in parts)
+    return xxhash.xxh3_64_intdigest(unicodedata.normalize("NFC", plain).encode())

@@ -70,6 +70,9 @@ def _table(path: Path, rows: Callable[[], Iterable[Row]]) -> Table:
         key: spellings.setdefault(key.strip().casefold(), key) for key in dict.fromkeys(chain.from_iterable(rows()))
     }
 
+    if not names:
+        raise DistillError(f"{path.name} has no rows. Add texts to it.")
+
     def respelt(row: Row) -> Row:
         renamed = {names[key]: value for key, value in row.items()}
         if len(renamed) < len(row):

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from hf_distill.data.table import ROWS_ABOVE_HEADER, ReadOptions, Row, Table, find_header, without_empty_end
+from hf_distill.data.table import ROWS_ABOVE_HEADER, TEXT_NAMES, ReadOptions, Row, Table, find_header, without_empty_end
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.limits import WORKBOOK_BYTES, check_size
 
@@ -36,9 +36,13 @@ def read_workbook(path: Path, options: ReadOptions) -> Table:
 def _choose_sheet(path: Path, workbook: Any, name: str | None) -> Any:
     if name is None:
         visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-        sheets = [sheet for sheet in visible if sum(map(any, islice(_cells(sheet), ROWS_ABOVE_HEADER))) > 1] or visible[
-            :1
+        starts = {sheet: [row for row in islice(_cells(sheet), ROWS_ABOVE_HEADER) if any(row)] for sheet in visible}
+        filled = [sheet for sheet, rows in starts.items() if len(rows) > 1]
+        # A sheet of notes has no column of texts.
+        headed = [
+            sheet for sheet in filled if any(cell.strip().casefold() in TEXT_NAMES for cell in chain(*starts[sheet]))
         ]
+        sheets = headed or filled or visible[:1]
     else:
         sheets = [sheet for sheet in workbook.worksheets if sheet.title == name]
     if len(sheets) != 1:
