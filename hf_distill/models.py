@@ -154,7 +154,8 @@ def untrained_weights(model: nn.Module) -> list[str]:
     mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     missing = sorted([*report["missing_keys"], *mismatched])
     loaded = {name: value for name, value in stored.state_dict().items() if name not in missing}
-    return missing if missing and all(torch.equal(value, weights[name].cpu()) for name, value in loaded.items()) else []
+    unchanged = len(loaded) > len(missing) and all(torch.equal(loaded[name], weights[name].cpu()) for name in loaded)
+    return missing if unchanged else []
 
 
 def input_names(model: Any) -> frozenset[str] | None:

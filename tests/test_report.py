@@ -151,7 +151,7 @@ def test_the_figures_equal_those_of_a_pipeline_and_scikit_learn(trained_teacher,
 def test_the_page_in_chromium_with_150_classes_and_markup_in_the_data():
     markup = "<img src=x onerror=document.title=1></td><script>document.title=2</script>"
     names = [f"{markup} {number}" if number % 2 else f"class {number}" for number in range(150)]
-    teacher, student = (tiny.save(tiny.model(classes=names, seed=seed, spread=1), f"model{seed}") for seed in (0, 1))
+    teacher, student = (tiny.save(tiny.model(classes=names, seed=seed, spread=1.0), f"model{seed}") for seed in (0, 1))
     texts = [f"{text} {markup}" for text, _ in UNSEEN[:450]]
     answers = pipeline("text-classification", str(teacher))(texts, truncation=True, max_length=64)
     rows = [(text, answers[row]["label"] if row % 3 == 0 else names[row // 3]) for row, text in enumerate(texts)]
