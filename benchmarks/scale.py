@@ -79,7 +79,7 @@ def main() -> None:
     sizes = parser.parse_args().rows
     table = [["Job", *(f"{unit}, {rows:,} rows" for unit in ("Seconds", "MB added") for rows in sizes), "Time ratio"]]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__"])
+    context.set_forkserver_preload(["hf_distill.deploy.export", "transformers.models.bert.modeling_bert"])
     with TemporaryDirectory() as folder, quiet_libraries(), context.Pool(1, maxtasksperchild=1) as pool:
         set_up(Path(folder), sizes)
         for job in (reading, caching, predict):
