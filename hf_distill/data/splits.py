@@ -37,12 +37,16 @@ def complete_splits(given: Mapping[str, Rows]) -> Splits:
         notes.append("With no test split, the validation split is the test set, and nothing is tuned on it.")
     missing = {name: bucket for name, bucket in BUCKET_OF.items() if name not in splits}
 
-    buckets = rows.keys % np.uint64(BUCKETS)
+    buckets = (rows.keys % np.uint64(BUCKETS)).astype(np.uint8)
     drawn = np.isin(buckets, list(missing.values()))
     scored = rows.labelled if labelled else np.ones(len(rows), bool)  # a row without a label is of more use in training
-    _, classes, sizes = np.unique(rows.labels, return_inverse=True, return_counts=True)
+    classes = (rows.labels.clip(min=-1) + 1).astype(np.int16)  # 0 for no label
+    sizes = np.bincount(classes)
     rare = (sizes < RARE_CLASS_ROWS) | (np.bincount(classes[~drawn], minlength=len(sizes)) == 0)
-    held_out = np.isin(rows.keys, np.setdiff1d(rows.keys[scored & drawn], rows.keys[scored & rare[classes]]))
+    held_out = drawn.copy()  # among the drawn rows only, since `isin` takes several times the memory of its input
+    held_out[drawn] = np.isin(
+        rows.keys[drawn], np.setdiff1d(rows.keys[scored & drawn], rows.keys[scored & rare[classes]])
+    )
 
     splits |= {"train": rows[~held_out], **{name: rows[held_out & (buckets == each)] for name, each in missing.items()}}
     if empty := [name for name, part in splits.items() if not len(part)]:
