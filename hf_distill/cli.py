@@ -14,8 +14,9 @@ from hf_distill.data.readers import READERS, read_table
 from hf_distill.data.table import ReadOptions, Table, read_lines
 from hf_distill.data.writers import check_writable, json_line, write_rows
 from hf_distill.errors import DistillError, GateError
+from hf_distill.texts import Text
 
-TEXTS_TIMED = 10_000
+TEXTS_READ = 10_000
 GATE_MISSED = 3
 
 
@@ -52,10 +53,12 @@ def errors_as_messages() -> Iterator[None]:
 
 def run(argv: Sequence[str]) -> None:
     """Distil a teacher into a student, export it and measure it."""
-    from hf_distill.workflows.distill import distill
     from hf_distill.workflows.flags import read_flags
 
-    distill(**read_flags(argv, prog="hf-distill run", description=run.__doc__))
+    settings = read_flags(argv, prog="hf-distill run", description=run.__doc__)
+    from hf_distill.workflows.distill import distill
+
+    distill(**settings)
 
 
 def export(argv: Sequence[str]) -> None:
@@ -65,10 +68,15 @@ def export(argv: Sequence[str]) -> None:
     parser.add_argument("--max_length", type=_positive, help="Tokens kept of each text. Default: as in training.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Let the model run code of its own.")
+    _add_data_flags(parser, "Validation texts. If int8 costs over 0.5 points on them, sensitive operators stay float")
     flags = parser.parse_args(argv)
+    texts = _first_texts(flags) if flags.data else []
     from hf_distill.deploy.export import export_onnx
+    from hf_distill.deploy.precision import float_notes
 
-    print(f"Wrote {export_onnx(**vars(flags)) / 'onnx'}.")
+    options = {name: getattr(flags, name) for name in ("max_length", "overwrite", "trust_remote_code")}
+    folder = export_onnx(flags.model, flags.output_dir, validation_texts=texts, **options)
+    print(*float_notes(folder), f"Wrote {folder / 'onnx'}.", sep="\n")
 
 
 def predict(argv: Sequence[str]) -> None:
@@ -79,7 +87,7 @@ def predict(argv: Sequence[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
     parser.add_argument("--top_k", type=_positive, default=1, help="Give this many classes for each text.")
     parser.add_argument("--fp32", action="store_true", help="Use the fp32 model, not the int8 one.")
-    parser.add_argument("--batch_size", type=_positive, default=32)
+    parser.add_argument("--batch_size", type=_positive, default=32, help="The most texts in a batch.")
     parser.add_argument("--threads", type=_positive, help="Default: all cores.")
     flags = parser.parse_intermixed_args(argv)
     if flags.texts and flags.data:
@@ -117,10 +125,7 @@ def bench(argv: Sequence[str]) -> None:
     flags = parser.parse_args(argv)
     from hf_distill.serving.bench import HEADINGS, bench_rows
 
-    texts = None
-    if flags.data:
-        table, columns = _read_texts(flags)
-        texts = list(islice(filter(any, map(columns.text, table.rows)), TEXTS_TIMED))
+    texts = _first_texts(flags) if flags.data else None
     grid = flags.files, flags.threads, flags.lengths, flags.batch_sizes
     for number, row in enumerate(bench_rows(flags.model, texts, *grid, flags.calls, flags.provider)):
         for line in [row] if number else [HEADINGS, row]:  # each as it is ready, and no heading above an error
@@ -130,9 +135,11 @@ def bench(argv: Sequence[str]) -> None:
 def report(argv: Sequence[str]) -> None:
     """Compare any teacher and student on a test file."""
     from hf_distill.workflows.flags import read_report_flags
+
+    settings = read_report_flags(argv, prog="hf-distill report", description=report.__doc__)
     from hf_distill.workflows.report import report_on
 
-    report_on(read_report_flags(argv, prog="hf-distill report", description=report.__doc__))
+    report_on(settings)
 
 
 def push(argv: Sequence[str]) -> None:
@@ -164,15 +171,26 @@ def _parser(command: Callable[..., None], model_help: str) -> argparse.ArgumentP
 
 def _serving_parser(command: Callable[..., None]) -> argparse.ArgumentParser:
     parser = _parser(command, "An exported folder, or a Hub id.")
-    parser.add_argument("--data", type=Path, help=f"A file of texts: {', '.join(READERS)}.")
-    parser.add_argument("--text_column")
-    parser.add_argument("--text_pair_column")
-    parser.add_argument("--encoding", default="utf-8")
-    parser.add_argument("--sheet", help="The sheet of a workbook that has several.")
+    _add_data_flags(parser, "A file of texts")
     parser.add_argument(
         "--provider", default="cpu", help="An installed ONNX Runtime provider, such as cuda or openvino."
     )
     return parser
+
+
+def _add_data_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--data", type=Path, help=f"{purpose}: {', '.join(READERS)}.")
+    parser.add_argument("--text_column")
+    parser.add_argument("--text_pair_column")
+    parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--sheet", help="The sheet of a workbook that has several.")
+
+
+def _first_texts(flags: argparse.Namespace) -> list[Text]:
+    table, columns = _read_texts(flags)
+    if not (texts := list(islice(filter(any, map(columns.text, table.rows)), TEXTS_READ))):
+        raise DistillError(f"{table.name} has no texts. Add some, or leave out --data.")
+    return texts
 
 
 def _read_texts(flags: argparse.Namespace) -> tuple[Table, Columns]:

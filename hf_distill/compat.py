@@ -25,3 +25,10 @@ if not TRANSFORMERS_5:
 def warmup(ratio: float) -> dict[str, float]:
     """The training argument that warms up over this share of the steps."""
     return {"warmup_steps" if TRANSFORMERS_5 else "warmup_ratio": ratio}
+
+
+def expanded_mask(mask: torch.Tensor, model_type: str) -> torch.Tensor:
+    """A padding mask in the form that an encoder hands to `sdpa` attention without looking at its values."""
+    if TRANSFORMERS_5:
+        return mask[:, None, None, :].bool()
+    return mask if model_type == "distilbert" else mask[:, None, :]  # version 4's DistilBERT has no such form

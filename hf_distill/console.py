@@ -26,7 +26,9 @@ def say(message: str) -> None:
         print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def progress(description: str, items: Iterable[Any] | None = None, total: int | None = None, done: int = 0) -> tqdm:
+def progress(
+    description: str, items: Iterable[Any] | None = None, total: int | None = None, done: int = 0, leave: bool = True
+) -> tqdm:
     """A bar with the time left. In a log file it is redrawn only now and then."""
     interval = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOGGED_BARS
     return tqdm(
@@ -34,6 +36,7 @@ def progress(description: str, items: Iterable[Any] | None = None, total: int | 
         desc=description,
         total=total,
         initial=done,
+        leave=leave,
         disable=not is_main_process(),
         mininterval=interval,
         maxinterval=max(interval, 10),

@@ -55,6 +55,7 @@ def fast_arguments(use_cpu: bool = False) -> dict[str, Any]:
     return {
         "use_cpu": use_cpu,  # without it, processes on a CPU do not join, and each trains alone
         "optim": "adamw_torch_fused",
+        "logging_nan_inf_filter": False,  # it waits for the device at each step, and the trainer has its own check
         "bf16": launched == "bf16" or (launched == "no" and has_bf16),
         "fp16": launched == "fp16",
         **GROUP_BY_LENGTH,

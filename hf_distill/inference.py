@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hf_distill.console import progress
 from hf_distill.models import input_names, length_limit, only
-from hf_distill.serving.predictor import Text
+from hf_distill.texts import Text
 
 
 class TorchPredictor:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import xxhash
+from accelerate.utils import send_to_device
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import nn
@@ -95,6 +96,11 @@ def load_tokenizer(source: ModelSource) -> Any | None:
     return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None
 
 
+def can_serve(tokenizer: Any) -> bool:
+    """Serving reads `tokenizer.json`, which only a fast tokenizer has, and pads its batches."""
+    return tokenizer is not None and tokenizer.is_fast and tokenizer.pad_token_id is not None
+
+
 def hub_origin(model: Any) -> tuple[str | None, str | None]:
     """The Hub id and commit that a model was loaded from, each None where it is not known."""
     name = getattr(model, "name_or_path", "")
@@ -171,6 +177,11 @@ def input_names(model: Any) -> frozenset[str] | None:
 
 def only(inputs: Mapping[str, Any], names: frozenset[str] | None) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if names is None or name in names}
+
+
+def on_device(tensors: Any, device: torch.device) -> Any:
+    """A tensor, or those of a batch, queued for the device. A plain `to` would wait for all work before it."""
+    return send_to_device(tensors, device, non_blocking=device.type != "cpu")
 
 
 def as_outputs(returned: Any) -> Any:

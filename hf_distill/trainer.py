@@ -72,7 +72,7 @@ class DistillationTrainer(TeachingTrainer):
             extras = [self._term(name).weight * mean(name, each) for name, each in self.extra_losses(context).items()]
         loss = alpha * soft + (1 - alpha) * hard + hidden_weight * hidden + sum(extras)
 
-        mean.check(loss, context.step)
+        self.finite_check.add(loss, mean.by_name, context.step)
         if mean.in_training_step:
             self.record_terms(mean.by_name)
         return (loss, context.student) if return_outputs else loss
@@ -92,6 +92,10 @@ class DistillationTrainer(TeachingTrainer):
         if prediction_loss_only:
             return loss, None, None
         return loss, _unwrap([context.student[name].float() for name in self.task.output_names]), labels
+
+    def reads_are_known(self) -> bool:
+        own_loss = type(self).compute_loss is not DistillationTrainer.compute_loss or self.hard_loss_func is not None
+        return not (own_loss or self._subclass_may_read(HIDDEN))
 
     def _term(self, name: str) -> Term:
         units: dict[str, Unit] = {"soft": self.task.soft_unit, "hard": "label", "hidden": "token"}

@@ -41,6 +41,41 @@ def test_live_cold_and_warm_runs_end_alike_with_dropout_on(grouping):
     assert tiny.distance(live, cold) < 1e-5
 
 
+def batches_shown(**options):
+    """The shape of each batch that the teacher was run on."""
+    trainer, shapes = (
+        tiny.trainer(**{"train_dataset": tiny.dataset(64), "per_device_train_batch_size": 4, **options}),
+        [],
+    )
+    trainer.teacher_model.register_forward_pre_hook(
+        lambda _, args, kwargs: shapes.append(tuple(kwargs["input_ids"].shape)), with_kwargs=True
+    )
+    trainer.train()
+    return shapes
+
+
+@pytest.mark.parametrize("container", [lambda data: data, list])
+def test_after_the_first_step_the_teacher_runs_once_in_large_batches_from_long_to_short(container):
+    first, *rest = batches_shown(train_dataset=container(tiny.dataset(64)))
+    rows, lengths = map(list, zip(*rest))
+    assert (first[0], sum(rows)) == (4, 60)
+    assert 4 < max(rows) <= 32
+    assert lengths == sorted(lengths, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"max_steps": 3}, [4] * 3),
+        ({"alpha": 0}, []),
+        ({"data_collator": lambda rows: DataCollatorWithPadding(tiny.tokenizer())(rows)}, [4] * 16),
+        ({"processing_class": tiny.tokenizer(padding_side="left")}, [4] * 16),
+    ],
+)
+def test_no_row_is_computed_ahead_that_training_may_not_read(options, rows):
+    assert [shape[0] for shape in batches_shown(**options)] == rows
+
+
 def test_storage_in_bf16_moves_the_hidden_term_by_less_than_the_documented_bound():
     live, cached = (tiny.logged(run(bf16=True, teacher_cache=mode)[0], "hidden_loss")[0] for mode in ("off", "on"))
     assert 0 < abs(cached - live) < 1e-3 * live

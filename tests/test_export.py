@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from hf_distill import DistillError, Predictor, export_onnx
 from hf_distill.compat import TRANSFORMERS_5
 from hf_distill.deploy import export, graph
+from hf_distill.serving.manifest import read_manifest
 from tests import tiny
 
 TEXTS = [text for text, _ in tiny.reviews(5, seed=3)]
@@ -40,6 +41,20 @@ def test_any_folder_exports_quietly_and_matches_pytorch_after_a_move(architectur
         served = Predictor.from_pretrained(moved, quantized=False).logits(texts)
         np.testing.assert_allclose(served, torch_logits(moved, texts), atol=1e-4)
     assert Predictor.from_pretrained(moved)(["the film " * 500])[0]["label"] in tiny.CLASSES
+
+    fused = 0 if architecture in ("deberta-v2", "modernbert") else 2  # relative and rotary positions stay plain
+    assert operators(moved / "onnx/model_quantized.onnx").count("Attention") == fused
+    assert "Attention" not in operators(moved / "onnx/model.onnx")
+    assert read_manifest(moved)["serving"]["rewrites"] == {
+        "fp32": ["first_token"],
+        "int8": ["attention"] * bool(fused) + ["first_token", "residuals"],
+    }
+
+
+def operators(path):
+    nodes = onnx.load(path).graph.node
+    assert {node.domain for node in nodes} == {""}
+    return [node.op_type for node in nodes]
 
 
 def test_int8_weights_cannot_overflow_on_a_cpu_without_vnni(exported):
@@ -73,19 +88,20 @@ def test_optimum_loads_both_files(exported, quantized):
 
     name = "model_quantized.onnx" if quantized else "model.onnx"
     model = ORTModelForSequenceClassification.from_pretrained(exported, subfolder="onnx", file_name=name)
-    logits = model(**tiny.tokenizer()(TEXTS, padding=True, return_tensors="pt")).logits
-    np.testing.assert_allclose(logits, Predictor.from_pretrained(exported, quantized).logits(TEXTS), atol=1e-5)
+    logits = torch.cat([model(**tiny.tokenizer()(text, return_tensors="pt")).logits for text in TEXTS])
+    np.testing.assert_allclose(logits, Predictor.from_pretrained(exported, quantized).logits(TEXTS, 1), atol=1e-5)
 
 
 def test_a_graph_that_disagrees_with_pytorch_is_discarded(trained_teacher, exported, monkeypatch):
-    def swap_mask_and_segments(_model, _tokenizer, staging):
+    def swap_mask_and_segments(_model, _tokenizer, _max_length, _validation, staging):
         shutil.copytree(exported / "onnx", staging / "onnx")
         model, other = onnx.load(staging / "onnx/model.onnx"), ["attention_mask", "token_type_ids"]
         for node in model.graph.node:
             node.input[:] = [dict(zip(other, other[::-1])).get(name, name) for name in node.input]
         onnx.save(model, staging / "onnx/model.onnx")
+        return {}
 
-    monkeypatch.setattr(export, "_write_graphs", swap_mask_and_segments)
+    monkeypatch.setattr(export, "write_graphs", swap_mask_and_segments)
     with pytest.raises(DistillError, match="logits differ from PyTorch's by"):
         export_onnx(trained_teacher, "out")
     assert list(Path("out").iterdir()) == []

@@ -100,7 +100,7 @@ def test_a_teacher_that_memorised_noise_is_weak_and_overfitted(exported):
 
 def test_models_that_we_did_not_train_show_int8_damage_and_are_left_untouched(trained_teacher):
     student = AutoModelForSequenceClassification.from_pretrained(trained_teacher)
-    student.bert.embeddings.word_embeddings.weight.data[4] = 200  # an unused token, which stretches the table's scale
+    tiny.spoil_for_int8(student)
     before = sorted(tiny.save(student, "student").iterdir())
 
     with pytest.raises(SystemExit, match="3"):

@@ -12,6 +12,7 @@ from hf_distill import DistillError, Predictor
 from hf_distill.cli import main
 from hf_distill.data.columns import Columns
 from hf_distill.serving import providers, timing
+from hf_distill.serving.batching import length_batches
 from hf_distill.workflows.predict import predict_rows
 from tests import tiny
 
@@ -35,6 +36,29 @@ def test_answers_are_those_of_a_pipeline(exported, options):
     for inputs in (TEXTS, TEXTS[0], pairs):
         assert ours(inputs, **options) == rounded(reference(inputs, **options))
     assert ours([tuple(pair.values()) for pair in pairs], **options) == ours(pairs, **options)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "rows", "tokens", "batches"),
+    [
+        ([5, 7, 6, 7, 5], 2, 100, [[1, 3], [2, 0], [4]]),
+        ([10, 10, 300, 10], 32, 25, [[2], [0, 1], [3]]),
+        ([100, 70, 10, 9], 32, 1000, [[0, 1], [2, 3]]),  # 30 tokens of padding are borne, and 90 more are not
+        ([], 32, 100, []),
+    ],
+)
+def test_batches_keep_to_their_rows_their_tokens_and_little_padding(lengths, rows, tokens, batches):
+    assert length_batches(lengths, rows, tokens) == batches
+
+
+def test_bulk_work_is_shared_among_threads_and_comes_back_in_order(exported):
+    texts = [text for text, _ in tiny.reviews(400, seed=5)]
+    shared, alone = (Predictor.from_pretrained(exported, threads=threads) for threads in (2, 1))
+    shared(texts[:40])
+    assert "_single_threaded" not in vars(shared.runner)
+    assert shared(texts) == alone(texts)
+    assert "_single_threaded" in vars(shared.runner)
+    assert [each["label"] for each in shared(texts)[:20]] == [label for _, label in tiny.reviews(20, seed=5)]
 
 
 def test_empty_and_wrong_inputs(exported):

@@ -116,6 +116,13 @@ def learn(network, rows=None):
     return network.eval()
 
 
+def spoil_for_int8(network):
+    """Give the pooler's input one huge feature that it ignores, so that int8 rounds all the others away."""
+    network.bert.encoder.layer[-1].output.LayerNorm.bias.data[0] = 1e4
+    network.bert.pooler.dense.weight.data[:, 0] = 0
+    return network
+
+
 def arguments(**options):
     """Plain SGD without clipping, since Adam and clipping would hide an error of scale."""
     defaults = {

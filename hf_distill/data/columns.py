@@ -9,8 +9,7 @@ from typing import Any
 from hf_distill.data.table import LABEL_NAMES, TEXT_NAMES, Row, Table
 from hf_distill.errors import DistillError, listed
 from hf_distill.limits import check_text
-
-Text = str | tuple[str, str]
+from hf_distill.texts import Text
 
 PAIR_NAMES = (
     ("text", "textpair"),

@@ -10,7 +10,6 @@ import numpy as np
 
 from hf_distill.data.columns import (
     Columns,
-    Text,
     find_label,
     find_texts,
     is_blank,
@@ -24,6 +23,7 @@ from hf_distill.data.table import ReadOptions, Table
 from hf_distill.errors import DistillError
 from hf_distill.limits import CLASSES
 from hf_distill.losses.logits import NO_LABEL
+from hf_distill.texts import Text
 
 NO_LABEL_COLUMN = "none"
 NO_LABELS = {"-100", "-100.0", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}

@@ -15,8 +15,8 @@ import pyarrow
 import xxhash
 from numpy.typing import NDArray
 
-from hf_distill.data.columns import Text
 from hf_distill.losses.logits import NO_LABEL
+from hf_distill.texts import Text, parts
 
 TEXT_COLUMNS = ("text", "text_pair")
 ROWS_AT_A_TIME = 1000
@@ -38,7 +38,7 @@ class Rows:
         labels, keys = array("q"), array("Q")
         with pyarrow.OSFile(str(path), "wb") as file, pyarrow.ipc.new_stream(file, schema) as writer:
             while chunk := list(islice(stream, ROWS_AT_A_TIME)):
-                texts = [(text,) if isinstance(text, str) else text for text, _ in chunk]
+                texts = [parts(text) for text, _ in chunk]
                 writer.write_batch(pyarrow.record_batch(list(map(list, zip(*texts))), schema=schema))
                 labels.extend(label for _, label in chunk)
                 keys.extend(map(_key, texts))
@@ -91,6 +91,6 @@ class Rows:
         return chosen.map(encode, with_indices=True, batched=True, new_fingerprint=uuid.uuid4().hex)
 
 
-def _key(parts: Sequence[str]) -> int:
-    plain = "\n".join(" ".join(part.casefold().split()) for part in parts)
+def _key(texts: Sequence[str]) -> int:
+    plain = "\n".join(" ".join(part.casefold().split()) for part in texts)
     return xxhash.xxh3_64_intdigest(unicodedata.normalize("NFC", plain).encode())

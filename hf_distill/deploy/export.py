@@ -1,11 +1,9 @@
 """`export_onnx`: from a transformers folder to verified fp32 and int8 ONNX files."""
 
 import copy
-import io
 import json
 import os
-from contextlib import redirect_stderr, redirect_stdout
-from importlib import import_module
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,19 +11,18 @@ from typing import Any
 import xxhash
 
 from hf_distill.classes import class_names
-from hf_distill.compat import EXPORT_BACKEND
 from hf_distill.console import quiet_libraries
-from hf_distill.deploy.graph import publish_graph
+from hf_distill.deploy.convert import write_graphs
 from hf_distill.deploy.verify import verify
-from hf_distill.errors import DistillError, first_line, listed
+from hf_distill.errors import DistillError, listed
 from hf_distill.hub.card import write_card
+from hf_distill.losses.logits import NO_LABEL
 from hf_distill.models import (
     WEIGHT_FILES,
-    input_names,
+    can_serve,
     length_limit,
     load_model,
     load_tokenizer,
-    only,
     trusting_remote_code,
     untrained_weights,
 )
@@ -38,8 +35,9 @@ from hf_distill.serving.manifest import (
     read_manifest,
     write_manifest,
 )
-from hf_distill.serving.samples import SAMPLE_TEXTS
+from hf_distill.serving.predictor import Input, as_text
 from hf_distill.tasks import DEFAULT_TASK, task_of
+from hf_distill.texts import Text
 
 
 def export_onnx(
@@ -47,6 +45,8 @@ def export_onnx(
     output_dir: str | os.PathLike[str] | None = None,
     *,
     max_length: int | None = None,
+    validation_texts: Sequence[Input] = (),
+    validation_labels: Sequence[str | int | None] | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> Path:
@@ -56,6 +56,8 @@ def export_onnx(
         model: A transformers folder, or a Hub id.
         output_dir: Where to write. Default: the model's own folder.
         max_length: Tokens that `Predictor` keeps of each text. Default: as in training, or the model's limit.
+        validation_texts: Texts or pairs on which int8 may cost 0.5 points. Past that, sensitive operators stay float.
+        validation_labels: Their classes, by name or number. A text without one is judged by the fp32 model's answer.
         overwrite: Replace an earlier export.
         trust_remote_code: Let the model run code of its own.
 
@@ -76,11 +78,14 @@ def export_onnx(
         network, tokenizer = _load(model)
         pristine = copy.deepcopy(tokenizer)  # one that has been used saves its last truncation
         manifest = read_manifest(folder)
-        serving = _serving_settings(network, tokenizer, max_length, read_manifest(Path(model)))
+        serving = _serving_settings(
+            network, tokenizer, max_length, read_manifest(Path(model)) if elsewhere else manifest
+        )
+        validation = _validation_rows(validation_texts, validation_labels, serving["labels"])
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
             staging = Path(temporary)
-            _write_graphs(network, tokenizer, staging)
+            serving |= write_graphs(network, tokenizer, serving["max_length"], validation, staging)
             pristine.backend_tokenizer.save(str(staging / TOKENIZER_FILE))
             write_manifest(staging, {"serving": serving})
             verify(staging, network, tokenizer)
@@ -131,7 +136,7 @@ def _load(source: str | os.PathLike[str]) -> tuple[Any, Any]:
             "Export a model that was fine-tuned to classify texts."
         )
     tokenizer = load_tokenizer(source)
-    if tokenizer is None or not tokenizer.is_fast or tokenizer.pad_token_id is None:
+    if not can_serve(tokenizer):
         raise DistillError(
             f"{os.fspath(source)!r} has no fast tokenizer with a padding token, which serving needs. "
             "Save one there with `tokenizer.save_pretrained`."
@@ -154,34 +159,16 @@ def _serving_settings(model: Any, tokenizer: Any, max_length: int | None, traini
     }
 
 
-def export_backend() -> Any:
-    try:
-        return import_module(f"hf_distill.deploy.{EXPORT_BACKEND}")
-    except ImportError as error:
-        raise DistillError(
-            f"The exporter cannot be imported ({error}). With transformers 4, install hf_distill with its [optimum] "
-            "extra; otherwise upgrade transformers."
-        ) from error
-
-
-def _write_graphs(model: Any, tokenizer: Any, staging: Path) -> None:
-    backend = export_backend()
-    texts = list(SAMPLE_TEXTS[:3])
-    encoded = tokenizer(texts, padding=True, truncation=True, max_length=length_limit(model, tokenizer, 11))
-    sample = only(encoded.convert_to_tensors("pt"), input_names(model))
-    raw = staging / "raw"
-    raw.mkdir()
-    (staging / ONNX_FOLDER).mkdir()
-    try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            fp32, int8 = backend.export(model, sample, task_of(model, "model"), raw)
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise DistillError(
-            f"The exporter cannot convert a {type(model).__name__}: {first_line(error)} "
-            "The other stack may support it; see docs/serving.md."
-        ) from error
-    publish_graph(fp32, staging / FP32_FILE)
-    publish_graph(int8, staging / INT8_FILE)
+def _validation_rows(
+    texts: Sequence[Input], labels: Sequence[str | int | None] | None, classes: Sequence[str]
+) -> list[tuple[Text, int]]:
+    labels = [None] * len(texts) if labels is None else labels
+    if isinstance(texts, str) or len(labels) != len(texts):
+        raise DistillError("Give validation_texts as a list, and as many validation_labels or none.")
+    numbers = {None: NO_LABEL, NO_LABEL: NO_LABEL} | {key: n for n, name in enumerate(classes) for key in (n, name)}
+    if strays := {str(label) for label in labels if label not in numbers}:
+        raise DistillError(f"validation_labels holds {listed(sorted(strays))}. Use the classes {listed(classes)}.")
+    return [(as_text(text), numbers[label]) for text, label in zip(texts, labels)]
 
 
 def _move_export(staging: Path, folder: Path) -> None:

@@ -1,19 +1,46 @@
 """What holds for an ONNX file whichever exporter made it."""
 
+import uuid
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
 
 from hf_distill.serving.manifest import WEIGHTS_SUFFIX
 
-QUANTIZED_OPERATORS = ["MatMul", "Gather"]
-"""Gather is the embedding table, which is half of a small student's size."""
+QUANTIZED_OPERATORS = ["MatMul"]
 
 PORTABLE_INT8 = {"per_channel": True, "reduce_range": True}
 """Signed 7-bit weights. Without VNNI, x86 adds pairs of 8-bit products in 16 bits, and full-range weights overflow."""
 
 SINGLE_FILE_BYTES = 1_900_000_000
 """Protocol buffers end at 2 GB."""
+
+
+def save_draft(model: ir.Model, folder: Path) -> Path:
+    """A working copy with its weights in a file apart, which the graphs that are made from it share."""
+    path = _tidied(model, folder)
+    ir.save(model, path, external_data=path.name + WEIGHTS_SUFFIX, size_threshold_bytes=1024)
+    return path
+
+
+def save_beside(model: ir.Model, draft: Path) -> Path:
+    """A changed draft, without another copy of the weights."""
+    path = _tidied(model, draft.parent)
+    ir.save(model, path)
+    return path
+
+
+def _tidied(model: ir.Model, folder: Path) -> Path:
+    ir.passes.Sequential(
+        common.NameFixPass(),
+        common.TopologicalSortPass(),
+        common.IdentityEliminationPass(),
+        common.LiftConstantsToInitializersPass(size_limit=0),
+        common.RemoveUnusedNodesPass(),
+    )(model)
+    return folder / f"{uuid.uuid4().hex}.onnx"
 
 
 def publish_graph(source: Path, target: Path) -> None:

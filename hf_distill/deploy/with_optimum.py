@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 from onnxruntime.quantization import QuantFormat, QuantizationMode
 from optimum.exporters.onnx import onnx_export_from_model
 from optimum.onnxruntime import ORTQuantizer
@@ -14,13 +15,17 @@ from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS
 from hf_distill.tasks.base import Task
 
 
-def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> tuple[Path, Path]:
-    """The paths of the fp32 and the int8 graph, written in `folder`."""
+def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> ir.Model:
+    """The fp32 graph. Its weights may lie in `folder`."""
     batch_size, length = sample["input_ids"].shape
     onnx_export_from_model(
         model, folder, task=task.name, do_validation=False, batch_size=batch_size, sequence_length=length
     )
-    fp32 = folder / "model.onnx"
+    return ir.load(folder / "model.onnx")
+
+
+def quantize(fp32: Path, model: Any, sample: dict[str, Tensor]) -> ir.Model:
+    """The graph with its matrix products in int8."""
     # Optimum would quantize the products inside attention too, which have no weights to shrink.
     graph = onnx.load(fp32, load_external_data=False).graph
     weights = {tensor.name for tensor in graph.initializer}
@@ -33,5 +38,5 @@ def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> t
         nodes_to_exclude=in_attention,
         **PORTABLE_INT8,
     )
-    ORTQuantizer(fp32, model.config).quantize(config, folder, use_external_data_format=True)
-    return fp32, folder / "model_quantized.onnx"
+    ORTQuantizer(fp32, model.config).quantize(config, fp32.parent, use_external_data_format=True)
+    return ir.load(fp32.with_stem(f"{fp32.stem}_quantized"))

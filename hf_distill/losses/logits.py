@@ -1,5 +1,6 @@
 """Losses on logits, whose last axis holds the classes."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -36,5 +37,9 @@ def cross_entropy(
 
 def mix_softened(logits: Sequence[Tensor], weights: Sequence[float], temperature: float) -> Tensor:
     """Logits whose softmax at this temperature is the weighted mean of the given logits' softmaxes."""
-    log_probabilities = torch.stack([(each.float() / temperature).log_softmax(-1) for each in logits], dim=-1)
-    return temperature * (log_probabilities + log_probabilities.new_tensor(weights).log()).logsumexp(-1)
+    weighted = [
+        (each.float() / temperature).log_softmax(-1) + math.log(weight)
+        for each, weight in zip(logits, weights, strict=True)
+        if weight > 0
+    ]
+    return temperature * torch.stack(weighted).logsumexp(0)

@@ -15,8 +15,9 @@ from hf_distill.classes import class_names, class_order
 from hf_distill.console import progress
 from hf_distill.hardware import added_memory
 from hf_distill.inference import TorchPredictor
-from hf_distill.serving.predictor import Predictor, Text
+from hf_distill.serving.predictor import Predictor
 from hf_distill.serving.timing import graph_megabytes, time_calls
+from hf_distill.texts import Text
 
 NAMES = {
     "teacher": "Teacher",

@@ -17,8 +17,8 @@ from hf_distill.report.contenders import NAMES, Contender
 from hf_distill.report.perturb import PERTURBATIONS, perturbed
 from hf_distill.report.statistics import calibration_error, matching, paired_differences, separation
 from hf_distill.serving.decoders import DECODERS
-from hf_distill.serving.predictor import Text
 from hf_distill.tasks.base import Task
+from hf_distill.texts import Text, parts
 
 COMPARISONS = (
     ("int8", "teacher"),
@@ -186,5 +186,5 @@ class Evidence:
 
 
 def _shortened(text: Text) -> list[str]:
-    parts = [text] if isinstance(text, str) else text
-    return [part[:CHARACTERS_SHOWN] + "…" * (len(part) > CHARACTERS_SHOWN) for part in parts]
+
+    return [part[:CHARACTERS_SHOWN] + "…" * (len(part) > CHARACTERS_SHOWN) for part in parts(text)]

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 
-from hf_distill.serving.predictor import Text
+from hf_distill.texts import Text
 
 CHARACTERS_FOR_EACH_TYPO = 20
 SHARE_KEPT = 0.7

@@ -6,10 +6,11 @@ from functools import partial
 from itertools import product
 
 from hf_distill.errors import DistillError
-from hf_distill.serving.predictor import Predictor, Text
+from hf_distill.serving.predictor import Predictor
 from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
 from hf_distill.serving.timing import graph_megabytes, time_calls
 from hf_distill.serving.tokenizing import Encoder
+from hf_distill.texts import Text, parts
 
 HEADINGS = ["Model", "Size (MB)", "Threads", "Tokens", "Batch", "p50 (ms)", "p95 (ms)", "p99 (ms)", "Texts/s"]
 DEFAULT_LENGTHS = (16, 128)
@@ -29,8 +30,6 @@ def bench_rows(
     provider: str,
 ) -> Iterator[list[str]]:
     """One row under `HEADINGS` for each combination. The user's texts keep their own lengths unless some are given."""
-    if texts is not None and not texts:
-        raise DistillError("The file has no texts to time. Add some, or leave out --data to use built-in ones.")
     for file, count in product(files, threads):
         predictor = Predictor.from_pretrained(model, quantized=file == "int8", threads=count, provider=provider)
         limit = predictor.settings["max_length"]
@@ -51,10 +50,7 @@ def bench_rows(
 
 def resized(text: Text, tokens: int, encode: Encoder) -> Text:
     """The text repeated or cut to so many tokens, special ones included. The two texts of a pair grow alike."""
-    repeated = [
-        f"{part} " * (tokens * LONGEST_TOKEN // (len(part) + 1) + 1)
-        for part in ([text] if isinstance(text, str) else text)
-    ]
+    repeated = [f"{part} " * (tokens * LONGEST_TOKEN // (len(part) + 1) + 1) for part in parts(text)]
 
     def cut(characters: int) -> Text:
         first, *second = (part[:characters] for part in repeated)

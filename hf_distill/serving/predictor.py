@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from hf_distill.errors import DistillError, first_line
 from hf_distill.limits import check_text
+from hf_distill.serving.batching import length_batches
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, MANIFEST, TOKENIZER_FILE, WEIGHTS_SUFFIX, read_manifest
-from hf_distill.serving.providers import CPU, check_no_fallback, installed_provider, open_session
+from hf_distill.serving.providers import CPU, check_no_fallback, installed_provider
+from hf_distill.serving.runner import Runner
 from hf_distill.serving.samples import SAMPLE_TEXTS
 from hf_distill.serving.tokenizing import load_encoder
+from hf_distill.texts import Text
 
-Text = str | tuple[str, str]
 Input = str | Sequence[str] | Mapping[str, str]
 
 
@@ -36,7 +38,8 @@ class Predictor:
             folder / self.settings["tokenizer"], self.settings["max_length"], self.settings["truncation_side"]
         )
         provider = installed_provider(provider)
-        self.session = open_session(self.path, provider, threads)
+        self.runner = Runner(self.path, provider, threads)
+        self.session = self.runner.session
         self.input_names = [each.name for each in self.session.get_inputs()]
         if provider != CPU:
             check_no_fallback(self.path, provider, self._feed(self.encode(SAMPLE_TEXTS)))
@@ -71,7 +74,7 @@ class Predictor:
         if top_k not in ("best", None) and not (isinstance(top_k, int) and top_k > 0):
             raise DistillError(f"top_k is {top_k!r}. Use a number of 1 or more, or None for all classes.")
         alone = isinstance(inputs, str | Mapping)
-        texts = [_as_text(each) for each in ([inputs] if alone else inputs)]
+        texts = [as_text(each) for each in ([inputs] if alone else inputs)]
         if self.settings["pairs"] and any(isinstance(text, str) for text in texts):
             raise DistillError(
                 "This model was trained on pairs, and got a single text. Give two texts for each input; "
@@ -83,15 +86,16 @@ class Predictor:
         return ranked[0] if alone else ranked
 
     def logits(self, texts: Sequence[Text], batch_size: int = 32) -> NDArray[np.float32]:
-        """The raw outputs, in the order of `texts`. Texts of similar length share a batch, to spare padding."""
+        """The raw outputs, in the order of `texts`. Up to `batch_size` texts of similar length share a batch."""
         if batch_size < 1:
             raise DistillError(f"batch_size is {batch_size}. Use 1 or more.")
         encodings = self.encode(texts)
-        order = sorted(range(len(texts)), key=lambda index: len(encodings[index]))
+        lengths = [len(encoding) for encoding in encodings]
+        batches = length_batches(lengths, batch_size, self.runner.tokens_in_a_batch)
+        answers = self.runner.run(batches, lambda rows: self._feed([encodings[row] for row in rows]), sum(lengths))
         logits = np.empty((len(texts), len(self.labels)), np.float32)
-        for start in range(0, len(order), batch_size):
-            rows = order[start : start + batch_size]
-            logits[rows] = self.session.run(["logits"], self._feed([encodings[row] for row in rows]))[0]
+        for rows, answer in zip(batches, answers):
+            logits[rows] = answer
         return logits
 
     def _feed(self, encodings: Sequence[Any]) -> dict[str, NDArray[np.int64]]:
@@ -106,7 +110,7 @@ class Predictor:
         return {name: arrays[name] for name in self.input_names}
 
 
-def _as_text(value: Any) -> Text:
+def as_text(value: Any) -> Text:
     parts = [value] if isinstance(value, str) else value
     if isinstance(value, Mapping):
         parts = [value.get("text")] + ([] if value.get("text_pair") is None else [value["text_pair"]])

@@ -4,12 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 Batch = Mapping[str, Any]
 Outputs = Mapping[str, Any]
 Unit = Literal["example", "token", "label"]
+
+
+def real_tokens(batch: Batch) -> Tensor:
+    """True for each token that is not padding."""
+    return (batch["attention_mask"] if "attention_mask" in batch else torch.ones_like(batch["input_ids"])).bool()
 
 
 class Task(ABC):

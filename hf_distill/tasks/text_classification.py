@@ -5,7 +5,6 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
@@ -13,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from hf_distill.errors import DistillError, listed
 from hf_distill.losses.logits import NO_LABEL, cross_entropy, forward_kl, mix_softened
 from hf_distill.serving.decoders import DECODERS
-from hf_distill.tasks.base import Batch, Outputs, Task, Unit
+from hf_distill.tasks.base import Batch, Outputs, Task, Unit, real_tokens
 
 PROBLEM_TYPE = "single_label_classification"
 
@@ -53,15 +52,15 @@ class TextClassification(Task):
             )
 
     def unit_masks(self, batch: Batch) -> dict[Unit, Tensor]:
-        tokens = batch["attention_mask"] if "attention_mask" in batch else torch.ones_like(batch["input_ids"])
-        examples = tokens.new_ones(len(tokens), dtype=torch.bool)
+        tokens = real_tokens(batch)
+        examples = tokens.new_ones(len(tokens))
         labelled = batch["labels"] != NO_LABEL if "labels" in batch else ~examples
         if len(labelled) != len(examples):
             raise DistillError(
                 f"A batch has {len(labelled)} labels for {len(examples)} rows of tokens. "
                 "Use a collator that pads each example to a row of its own, not one that packs."
             )
-        return {"example": examples, "token": tokens.bool(), "label": labelled}
+        return {"example": examples, "token": tokens, "label": labelled}
 
     def soft_loss(self, student: Outputs, teacher: Outputs, temperature: float) -> Tensor:
         return forward_kl(student["logits"], teacher["logits"], temperature)

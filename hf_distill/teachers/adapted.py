@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_distill.features.alignment import UNALIGNED
-from hf_distill.models import only
+from hf_distill.models import on_device, only
 from hf_distill.tasks.base import Batch
 from hf_distill.teachers.base import ALIGNED, Teacher, is_hidden
 from hf_distill.teachers.views import OwnTokens, SharedTokens
@@ -22,9 +22,11 @@ class AdaptedTeacher(Teacher):
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
         outputs = self.source(only(self.view.inputs(batch), self.input_names), names)
         if self.class_order is not None and "logits" in outputs:
-            outputs["logits"] = outputs["logits"][..., self.class_order]
+            logits = outputs["logits"]
+            outputs["logits"] = logits[..., on_device(torch.tensor(self.class_order), logits.device)]
         hidden = list(filter(is_hidden, names))
         if hidden and (positions := self.view.alignment(batch)) is not None:
+            positions = on_device(positions, outputs[hidden[0]].device)
             rows = torch.arange(len(positions), device=positions.device)[:, None]
             outputs |= {name: outputs[name][rows, positions] for name in hidden}
             outputs[ALIGNED] = positions != UNALIGNED

@@ -38,6 +38,7 @@ class Teachers(Ensemble):
         task: Task,
         args: DistillationArguments,
         dtype: torch.dtype,
+        shortcuts: bool,
     ) -> None:
         sources = _as_list(sources)
         tokenizers = _as_list(tokenizers) if isinstance(tokenizers, list | tuple) else [tokenizers] * len(sources)
@@ -50,6 +51,7 @@ class Teachers(Ensemble):
         self.models = [load_model(source, task.model_class) for source in sources]
         self.fingerprints = [fingerprint(model) for model in self.models]
         self.own_views: list[OwnTokens] = []
+        self.caches: list[CachedTeacher] = []
         cache_folder = Path(args.teacher_cache_dir or Path(args.output_dir or ".", CACHE_FOLDER)).expanduser()
         open_store = partial(RowStore, cache_folder, max_bytes=int(args.teacher_cache_max_gb * 1e9), in_use=set())
 
@@ -61,10 +63,11 @@ class Teachers(Ensemble):
                     "The student shares parameters with the teacher, which is frozen. "
                     "Build the student with `make_student` or `copy.deepcopy`."
                 )
-            live = LiveTeacher(model, args.device, dtype)
+            live = LiveTeacher(model, args.device, dtype, shortcuts)
             source: Teacher = live
             if args.teacher_cache != "off":
                 source = CachedTeacher(live, self.fingerprints[index], open_store, auto=args.teacher_cache == "auto")
+                self.caches.append(source)
             if tokenizer is None:
                 tokenizer = load_tokenizer(model)
             view = _view(index, model, tokenizer, student, student_tokenizer, examples, args)

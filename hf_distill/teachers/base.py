@@ -14,7 +14,10 @@ ALIGNED = "aligned_tokens"
 class Teacher(ABC):
     @abstractmethod
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
-        """The named outputs for this batch, without gradients: `logits`, `hidden_states.4` and so on."""
+        """The named outputs for this batch, without gradients: `logits`, `hidden_states.4` and so on.
+
+        They are on the training device. The batch may be there too, or still on the host.
+        """
 
     def end_epoch(self) -> None:  # noqa: B027
         """Told after each pass over the training data."""

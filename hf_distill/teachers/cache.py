@@ -7,14 +7,15 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hf_distill.tasks.base import Batch
+from hf_distill.models import on_device
+from hf_distill.tasks.base import Batch, real_tokens
 from hf_distill.teachers.base import Teacher, is_hidden
 from hf_distill.teachers.live import LiveTeacher
+from hf_distill.teachers.resident import ResidentRows, Row
 from hf_distill.teachers.store import RowStore
+from hf_distill.teachers.watch import ChangeWatch
 
 FORMAT_VERSION = 1
-
-Row = dict[str, Tensor]
 
 
 class CachedTeacher(Teacher):
@@ -30,41 +31,38 @@ class CachedTeacher(Teacher):
         self.stores: dict[frozenset[str], RowStore] = {}
         self.writing = True
         self.epochs = self.hits = self.misses = 0
-        self.parameters = list(live.model.parameters())
-        self.initial_state = self._state()
-        self.changed = False
+        self.has_room = True
+        self.resident = ResidentRows(live.device)
+        self.watch = ChangeWatch(live.model, live.device)
 
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
-        self.changed = self.changed or self._state() != self.initial_state
-        if self.changed:
+        if self.watch.changed():
             return self.live(batch, names)
-        tokens = batch["attention_mask"] if "attention_mask" in batch else torch.ones_like(batch["input_ids"])
-        real = tokens.bool().cpu()
+        real = real_tokens(batch).cpu()
         keys = _row_keys(batch, real)
         store = self._store(names)
-        rows = {key: safetensors.torch.load(value) for key, value in store.read(set(keys)).items()}
-        self.hits += len(rows)
-        if missing := {key: index for index, key in enumerate(keys) if key not in rows}:
+        rows = self.resident.read(names, keys)
+        stored = {key: safetensors.torch.load(value) for key, value in store.read(set(keys) - rows.keys()).items()}
+        self.hits += len(rows) + len(stored)
+        if missing := {key: index for index, key in enumerate(keys) if key not in rows and key not in stored}:
             self.misses += len(missing)
             fresh = dict(zip(missing, self._compute(batch, real, list(missing.values()), names)))
             if self.writing:
-                store.write({key: safetensors.torch.save(row) for key, row in fresh.items()})
-            rows |= fresh
-        return {name: _collate([rows[key][name] for key in keys], name, real, self.live.device) for name in names}
+                self.has_room = store.write({key: safetensors.torch.save(row) for key, row in fresh.items()})
+            stored |= fresh
+        rows |= self.resident.move(names, stored, keep=self.writing)
+        return {name: _collate([rows[key][name] for key in keys], name, real) for name in names}
+
+    @property
+    def is_storing(self) -> bool:
+        """Whether a row that is computed now is there the next time."""
+        return self.writing and self.has_room and not self.watch.changed()
 
     def end_epoch(self) -> None:
         self.epochs += 1
         if self.auto and self.epochs >= 2 and self.misses > self.hits:
             self.writing = False
         self.hits = self.misses = 0
-
-    def _state(self) -> tuple[object, ...]:
-        """A sign of a changing teacher that is cheap enough for every step.
-
-        Updates through `.data`, as in a moving average, leave the version counters alone; the sample shows those.
-        """
-        sample = [value.detach().reshape(-1)[:64].tolist() for value in self.parameters[-2:]]
-        return [value._version for value in self.parameters], sample
 
     def _store(self, names: frozenset[str]) -> RowStore:
         if names not in self.stores:
@@ -96,9 +94,10 @@ def _row_keys(batch: Batch, real: Tensor) -> list[bytes]:
     return keys
 
 
-def _collate(rows: list[Tensor], name: str, real: Tensor, device: torch.device) -> Tensor:
+def _collate(rows: list[Tensor], name: str, real: Tensor) -> Tensor:
     if not is_hidden(name):
-        return torch.stack(rows).to(device)
-    padded = rows[0].new_zeros(*real.shape, rows[0].shape[-1])
-    padded[real] = torch.cat(rows)
-    return padded.to(device).float()
+        return torch.stack(rows)
+    # By position, not by mask: a device would have to tell the host how many tokens a mask picks.
+    positions = on_device(real.flatten().nonzero().squeeze(1), rows[0].device)
+    padded = rows[0].new_zeros(real.numel(), rows[0].shape[-1]).index_copy_(0, positions, torch.cat(rows))
+    return padded.view(*real.shape, -1).float()

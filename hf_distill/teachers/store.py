@@ -40,11 +40,14 @@ class RowStore:
         rows = self._run(lambda database: [row for key in keys for row in database.execute(query, (key,))]) or []
         return {key: value for key, checksum, value in rows if checksum == xxhash.xxh3_64_digest(value)}
 
-    def write(self, rows: Mapping[bytes, bytes]) -> None:
-        """Store the rows, if there is room."""
+    def write(self, rows: Mapping[bytes, bytes]) -> bool:
+        """Store the rows, and say whether there was room for them."""
         records = [(key, xxhash.xxh3_64_digest(value), value) for key, value in rows.items()]
-        if self._make_room(sum(map(len, rows.values()))):
-            self._run(lambda database: database.executemany("REPLACE INTO rows VALUES (?, ?, ?)", records))
+        if not self._make_room(2 * sum(map(len, rows.values()))):  # at worst, each row leaves half a page empty
+            return False
+        return (
+            self._run(lambda database: database.executemany("REPLACE INTO rows VALUES (?, ?, ?)", records)) is not None
+        )
 
     def _run(self, action: Callable[[sqlite3.Connection], Result]) -> Result | None:
         """One transaction. A cache that fails costs time and nothing else, since a miss runs the teacher."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_distill.errors import DistillError
 from hf_distill.features.alignment import UNALIGNED, align_tokens
-from hf_distill.tasks.base import Batch
+from hf_distill.tasks.base import Batch, real_tokens
 
 Example = Mapping[str, Any]
 
@@ -85,7 +85,7 @@ class OwnTokens:
         tensors = dict(encoded)
         if self.tokenizer.is_fast and self.student_tokenizer.is_fast:
             tensors["alignment"] = torch.full_like(batch["input_ids"], UNALIGNED)
-            real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+            real = real_tokens(batch)
             for row, example in enumerate(examples):
                 student = _encode(example, self.columns, self.student_tokenizer, int(real[row].sum())).encodings[0]
                 if len(student) == real[row].sum():  # a collator that adds tokens leaves nothing to align by

@@ -28,9 +28,13 @@ class TeacherOutputs(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._outputs:
-            self._outputs = self._teacher(self._batch, frozenset({name, *self._wanted}))
-            self._wanted.add(name)
+            self.fetch(name)
         return self._outputs[name]
+
+    def fetch(self, *names: str) -> None:
+        """Get these outputs, and all that earlier batches needed."""
+        self._outputs = self._teacher(self._batch, frozenset({*names, *self._wanted}))
+        self._wanted.update(names)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._outputs)

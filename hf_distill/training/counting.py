@@ -10,8 +10,10 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from hf_distill.data.sampler import SimilarLengthSampler
+from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch, Task, Unit
-from hf_distill.training.terms import UNITS
+from hf_distill.training.terms import UNITS, FiniteCheck
+from hf_distill.training.transfer import Transfer
 
 REAL_ROWS = "real_rows"
 """A key added to an epoch's last batch, where Accelerate repeats rows so that every process gets as many."""
@@ -26,7 +28,9 @@ class CountingTrainer(Trainer):
         self._steps_summed = 0
         self._real_rows: Tensor | None = None
         self._eval_totals: dict[str, Any] = defaultdict(float)
+        self.finite_check, self.transfer = FiniteCheck(), Transfer()
         super().__init__(*args, **kwargs)
+        self.add_callback(self.transfer)
         # With this off, both versions of the Trainer divide each loss by the number of accumulated batches.
         self.model_accepts_loss_kwargs = False
 
@@ -48,10 +52,11 @@ class CountingTrainer(Trainer):
             for name in batch.keys() & self.task.label_names:
                 self.task.check_labels(batch[name], self.model)
         masks = [self.unit_masks(batch) for batch in batches]
-        counts = torch.stack([torch.stack([each[unit].sum() for unit in UNITS]) for each in masks]).sum(0).to(device)
-        counts = self.accelerator.reduce(counts, "sum").clamp(min=1)
+        counts = torch.stack([torch.stack([each[unit].sum() for unit in UNITS]) for each in masks]).sum(0)
+        counts = self.accelerator.reduce(on_device(counts, device), "sum").clamp(min=1)
         self._steps_summed += 1
-        return batches, dict(zip(UNITS, counts / (len(batches) * self.accelerator.num_processes)))
+        divisors = counts / (len(batches) * self.accelerator.num_processes)
+        return self.transfer.send(batches, device), dict(zip(UNITS, divisors))
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         # Taken out of the batch, which a subclass's own `compute_loss` may hand to a model as it is.
@@ -81,12 +86,17 @@ class CountingTrainer(Trainer):
         self._term_sums, self._steps_summed = {}, 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self.finite_check.read()
         if "loss" in logs and self._term_sums:
             names = list(self._term_sums)
             sums = self.accelerator.reduce(torch.stack(list(self._term_sums.values())), "mean")
             logs |= {f"{name}_loss": total / self._steps_summed for name, total in zip(names, sums.tolist())}
             self.reset_terms()
         super().log(logs, start_time)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self.finite_check.read()
+        super().save_model(*args, **kwargs)
 
     def record_eval_loss(self, mean: Tensor, count: Tensor) -> None:
         self._eval_totals["loss"] += mean * count

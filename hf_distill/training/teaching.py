@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -15,8 +16,9 @@ from hf_distill.errors import DistillError
 from hf_distill.features.projectors import Projectors
 from hf_distill.hub.lineage import describe_data, describe_run
 from hf_distill.models import ModelSource, as_outputs, input_names, load_model, load_tokenizer, only
+from hf_distill.shortcuts import Shortcuts, attention_for_training
 from hf_distill.tasks import DEFAULT_TASK, task_of
-from hf_distill.tasks.base import Batch
+from hf_distill.tasks.base import Batch, real_tokens
 from hf_distill.teachers.assemble import Teachers
 from hf_distill.teachers.base import HIDDEN, Teacher, hidden_name
 from hf_distill.teachers.ensemble import of_member
@@ -25,6 +27,7 @@ from hf_distill.training.class_weights import class_weights
 from hf_distill.training.context import LossContext, TeacherOutputs
 from hf_distill.training.counting import REAL_ROWS, CountingTrainer
 from hf_distill.training.guards import check_collator, check_dataset_labels, watching
+from hf_distill.training.prefill import Prefill
 from hf_distill.training.publishing import PublishingTrainer
 from hf_distill.training.terms import Term
 
@@ -76,16 +79,25 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         tokenizer = processing_class or getattr(data_collator, "tokenizer", None)
         dtype = PRECISIONS.get(self.accelerator.mixed_precision, torch.float32)
         self.teachers = Teachers(
-            teacher_model, teacher_processing_class, self.model, tokenizer, examples, self.task, args, dtype
+            teacher_model,
+            teacher_processing_class,
+            self.model,
+            tokenizer,
+            examples,
+            self.task,
+            args,
+            dtype,
+            self.reads_are_known(),
         )
         self.teacher_model = self.teachers.models[0] if len(self.teachers.models) == 1 else self.teachers.models
         if self.teachers.own_views:
             self.data_collator = TeacherCollator(self.data_collator, self.teachers.own_views)
         self.add_callback(_EpochEnds(self.teachers))
+        self.add_callback(Prefill(self.teachers.caches, lambda batch: self.teacher_outputs(batch).fetch()))
 
         self.projectors: Projectors | None = None
         self._fitted_to: object = None
-        self._teacher_consulted = not self.teachers.models
+        self._past_first_step = not self.teachers.models
         self._fit_to_student()
         labels_alone = not self.teachers.models or not (args.alpha or self.projectors or self.terms)
         check_dataset_labels(train_dataset, self.model, self.teachers.models, self.task, labels_alone)
@@ -101,6 +113,14 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         teachers = zip(self.teachers.models, self.teachers.fingerprints, self.teachers.weights)
         return describe_run(self.task, self.model, teachers, self._starting_args, self.state) | self.provenance
 
+    def reads_are_known(self) -> bool:
+        """Whether the loss is sure to read no more of a model than its logits and the mapped layers."""
+        raise NotImplementedError
+
+    def teacher_outputs(self, batch: Batch) -> TeacherOutputs:
+        inputs = {name: value for name, value in batch.items() if name not in (*self.label_names, REAL_ROWS)}
+        return TeacherOutputs(self.teachers, self.transfer.originals(inputs), self._teacher_outputs)
+
     def student_inputs(self, batch: Batch) -> dict[str, Any]:
         ours = (*self.label_names, REAL_ROWS, self.args.length_column_name)
         inputs = only(batch, self._student_input_names)
@@ -112,27 +132,39 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         hidden_states = hidden_states and (names is None or hasattr(self.model, "config"))
         options = {"output_hidden_states": True} if hidden_states else {}
         # Accelerate's own autocast ends with `forward`, before the hook that runs the projectors.
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), self._shortcuts_taken(batch, hidden_states):
             outputs = as_outputs(model(**self.student_inputs(batch), **options))
             projections = []
             if self.projectors is not None and outputs.get(HIDDEN) is not None:
                 projections = list(zip(self.projectors.links, self.projectors.take_projections(outputs)))
-        teacher_batch = {name: value for name, value in batch.items() if name not in (*self.label_names, REAL_ROWS)}
-        teacher = TeacherOutputs(self.teachers, teacher_batch, self._teacher_outputs)
-        self._teacher_consulted = self._teacher_consulted or torch.is_grad_enabled()
+        teacher = self.teacher_outputs(batch)
+        self._past_first_step = self._past_first_step or torch.is_grad_enabled()
         return LossContext(batch, outputs, teacher, self.state.global_step, self.unit_masks(batch), projections)
 
+    def _shortcuts_taken(self, batch: Batch, hidden_states: bool) -> ExitStack:
+        taken = ExitStack()
+        # These replay or trace the forward pass, at a time when the shortcuts are no longer there.
+        replayed = getattr(self.model, "is_gradient_checkpointing", False) or self.args.torch_compile
+        if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or self._shortcuts.anatomy is None:
+            return taken
+        if torch.is_grad_enabled():
+            taken.enter_context(attention_for_training(real_tokens(batch)))
+        links = self.projectors.links if self.projectors is not None and hidden_states else ()
+        last_is_mapped = any(link.student_layer == self._shortcuts.model.config.num_hidden_layers for link in links)
+        taken.enter_context(self._shortcuts.taken(first_token_only=self.reads_are_known() and not last_is_mapped))
+        return taken
+
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if self._teacher_consulted:
+        if self._past_first_step:
             return super().training_step(model, inputs, num_items_in_batch)
         with watching(self.teachers.models) as called:
             loss = super().training_step(model, inputs, num_items_in_batch)
-        if not (called or self._teacher_consulted):
+        if not (called or self._past_first_step):
             raise DistillError(
                 f"{type(self).__name__}.compute_loss never consulted the teacher, so nothing would be distilled. "
                 "Override soft_loss, hard_loss, hidden_loss or extra_losses instead, or call super().compute_loss."
             )
-        self._teacher_consulted = True
+        self._past_first_step = True
         return loss
 
     def _fit_to_student(self) -> None:
@@ -148,6 +180,7 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
             student.float()  # small updates would be rounded away; bf16=True gives the speed with fp32 weights
         self.task.mark(student)
         self._student_input_names = input_names(student)
+        self._shortcuts = Shortcuts(student)
         self._teacher_outputs = set(self.task.output_names)
         self.projectors = None
         if mapped:
@@ -162,7 +195,6 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
             }
 
     def _attach_projectors(self) -> None:
-        self._fit_to_student()
         if self.projectors is None:
             return
         self.projectors.attach(self.model)
@@ -179,6 +211,7 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         """The one point that comes after `model_init` and a trial's values, and before DDP, in both versions."""
         self.reset_terms()
+        self._fit_to_student()
         self._attach_projectors()
         try:
             return super()._inner_training_loop(batch_size, *args, **kwargs)

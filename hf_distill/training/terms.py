@@ -1,5 +1,6 @@
 """How a term of the loss is declared, and how its values become one number."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import get_args
@@ -11,6 +12,7 @@ from hf_distill.errors import DistillError, listed
 from hf_distill.tasks.base import Unit
 
 UNITS: tuple[Unit, ...] = get_args(Unit)
+MOST_UNREAD_LOSSES = 500
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,30 @@ class TermMeans:
         self.by_name[name] = torch.where(mask, values.float(), 0).sum() / divisor
         return self.by_name[name]
 
-    def check(self, loss: Tensor | float, step: int) -> None:
-        """For a loss that is not finite, the stock Trainer would log a made-up value and go on."""
+
+class FiniteCheck:
+    """For a loss that is not finite, the stock Trainer would log a made-up value and go on.
+
+    Reading a loss makes the host wait for its device, so there they are read in bulk, before a log or a save.
+    """
+
+    def __init__(self) -> None:
+        self.unread: list[tuple[int, list[str], Tensor]] = []
+
+    def add(self, loss: Tensor | float, terms: Mapping[str, Tensor], step: int) -> None:
         if not isinstance(loss, Tensor):
             raise DistillError("The batch has no labels and the teacher no weight. Add labels, or raise alpha.")
-        if not loss.isfinite():
-            broken = [name for name, mean in self.by_name.items() if not mean.isfinite()] or self.by_name
-            raise DistillError(
-                f"The loss is {loss.item()} at step {step + 1}, in the term(s) {listed(broken)}. Lower learning_rate, "
-                "use bf16 rather than fp16, and check any loss of your own for a log or a division of zero."
-            )
+        self.unread.append((step, list(terms), torch.stack([loss, *terms.values()]).detach()))
+        if loss.is_cpu or len(self.unread) >= MOST_UNREAD_LOSSES:
+            self.read()
+
+    def read(self) -> None:
+        unread, self.unread = self.unread, []
+        for step, names, values in unread:
+            loss, *means = values.tolist()
+            if not math.isfinite(loss):
+                broken = [name for name, mean in zip(names, means) if not math.isfinite(mean)] or names
+                raise DistillError(
+                    f"The loss is {loss} at step {step + 1}, in the term(s) {listed(broken)}. Lower learning_rate, "
+                    "use bf16 rather than fp16, and check any loss of your own for a log or a division of zero."
+                )

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from hf_distill.console import is_main_process, quiet_libraries, say
-from hf_distill.deploy.export import export_backend, export_onnx, is_exported
+from hf_distill.deploy.convert import export_backend
+from hf_distill.deploy.export import export_onnx, is_exported
 from hf_distill.errors import DistillError
 from hf_distill.hardware import training_threads, tuned_process, usable_cores
 from hf_distill.hub.push import create_repository, push_student
@@ -19,7 +20,7 @@ from hf_distill.results import COSTS
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.workflows.loading import load
 from hf_distill.workflows.preparation import Job, prepare
-from hf_distill.workflows.report import Comparison, enforce_gates, make_report
+from hf_distill.workflows.report import Comparison, enforce_gates, make_report, validation_for_export
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.stages import build_student, distil_student, fine_tune_teacher, train_baseline
 
@@ -97,7 +98,7 @@ def _deliver(run: Run, job: Job, repo_id: str | None) -> dict[str, dict[str, flo
     if run.args.world_size > 1:  # the other processes have ended, and their cores are free
         torch.set_num_threads(run.settings.threads or usable_cores())
     if not is_exported(run.folder.student):
-        _export(run)
+        _export(run, job)
     report = make_report(_comparison(run, job), run.settings, run.args.device, run.folder)
     record_results(report, run.folder.student)
     say(f"The student is in {run.folder.student}.")
@@ -115,10 +116,11 @@ def _create_repository(run: Run) -> str | None:
     return create_repository(name, run.args.hub_token, run.args.hub_private_repo, run.args.hub_revision)
 
 
-def _export(run: Run) -> None:
+def _export(run: Run, job: Job) -> None:
     say("Exporting to ONNX, quantizing, and checking against PyTorch.")
     try:
-        export_onnx(run.folder.student, overwrite=True)  # over what an interrupted export left
+        # Over whatever an interrupted export left.
+        export_onnx(run.folder.student, overwrite=True, **validation_for_export(job.splits.validation))
     except DistillError as error:
         raise DistillError(f"{error} The trained student is safe in {run.folder.student}.") from error
 

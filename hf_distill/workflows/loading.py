@@ -11,7 +11,7 @@ from torch import nn
 from hf_distill.classes import class_names
 from hf_distill.console import say
 from hf_distill.errors import DistillError, first_line, listed
-from hf_distill.models import load_model, load_tokenizer, untrained_weights
+from hf_distill.models import can_serve, load_model, load_tokenizer, untrained_weights
 from hf_distill.tasks import DEFAULT_TASK, task_of
 
 
@@ -37,7 +37,7 @@ def load(source: Any, tokenizer: Any, fallback: Any, role: str) -> Loaded:
     if tokenizer is None and fallback is not None and model.config.vocab_size >= len(fallback):
         say("The student has no tokenizer of its own, and uses the teacher's.")
         tokenizer = fallback
-    if tokenizer is None or not tokenizer.is_fast or tokenizer.pad_token_id is None:
+    if not can_serve(tokenizer):
         raise DistillError(
             f"The {role} comes with no fast tokenizer that has a padding token. Save one in its folder, "
             f"or pass {role}_tokenizer to `distill()`."

@@ -11,6 +11,7 @@ import torch
 from hf_distill.console import quiet_libraries, say
 from hf_distill.data.rows import Rows
 from hf_distill.deploy.export import export_onnx, is_exported, recorded_length
+from hf_distill.deploy.precision import ROWS_SCORED, float_notes
 from hf_distill.errors import DistillError, GateError
 from hf_distill.hardware import best_device, training_threads, tuned_process
 from hf_distill.inference import TorchPredictor
@@ -60,7 +61,11 @@ def make_report(
     report["loss"] = comparison.loss
     report = {
         "verdict": verdict.verdict(report),
-        "notes": [*verdict.notes(report, comparison.teacher_may_know_test), *comparison.notes],
+        "notes": [
+            *verdict.notes(report, comparison.teacher_may_know_test),
+            *comparison.notes,
+            *float_notes(comparison.served),
+        ],
         "findings": diagnose(report),
         "gates": verdict.gates(report, settings.max_drop, settings.max_latency_ms),
         **report,
@@ -68,6 +73,13 @@ def make_report(
     write_report(report, folder.root)
     say(f"{for_terminal(report)}\nThe report is {folder.page}.")
     return report
+
+
+def validation_for_export(rows: Rows | None) -> dict[str, Any]:
+    if rows is None:
+        return {}
+    sample = rows.sample(ROWS_SCORED)
+    return {"validation_texts": sample.texts(), "validation_labels": sample.labels.tolist()}
 
 
 def enforce_gates(report: Mapping[str, Any], folder: RunFolder) -> None:

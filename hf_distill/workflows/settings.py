@@ -87,6 +87,7 @@ RECORDED = (
     "temperature",
     "alpha",
     "hidden_weight",
+    "layer_map",
 )
 """Written to config.yaml even when left at their defaults, which a later release may change."""
 

@@ -10,8 +10,10 @@ from hf_distill.atomic import replacing
 from hf_distill.classes import label_maps
 from hf_distill.console import is_main_process, say
 from hf_distill.data.rows import Rows
+from hf_distill.features.layer_map import inner_pairs
 from hf_distill.models import fingerprint, length_limit, load_model
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.shortcuts import Shortcuts
 from hf_distill.students.cut import make_student
 from hf_distill.tasks import DEFAULT_TASK
 from hf_distill.trainer import DistillationTrainer
@@ -45,12 +47,15 @@ def fine_tune_teacher(run: Run, job: Job) -> None:
 def build_student(run: Run, job: Job) -> Loaded:
     """The student before training. The training arguments that depend on it are settled here too."""
     student = job.student or Loaded(job.teacher.model, job.teacher.tokenizer, trained=True)
-    defaults: dict[str, float] = {"num_train_epochs": settings.student_epochs(run.args, len(job.splits.train))}
+    defaults: dict[str, Any] = {"num_train_epochs": settings.student_epochs(run.args, len(job.splits.train))}
     if (layers := run.settings.student_layers) is not None:
         student.model = make_student(student.model, layers, dropout=run.settings.student_dropout)
         student.model.get_input_embeddings().requires_grad_(not run.settings.freeze_embeddings)
         student.model.config.update(label_maps(job.classes.names))
         if job.student is None:
+            # The default weight and the default map are chosen together, so a user's weight keeps the plain map.
+            if Shortcuts(student.model).anatomy and not {"hidden_weight", "layer_map"} & run.training.keys():
+                run.args.layer_map = inner_pairs(layers, job.teacher.model.config.num_hidden_layers)
             defaults |= settings.cut_student_defaults(layers, hidden_mean_square(job, layers, run.args))
     for name in defaults.keys() - run.training.keys():
         setattr(run.args, name, defaults[name])

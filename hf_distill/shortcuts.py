@@ -1,0 +1,100 @@
+"""Faster ways through a stock model that give the same logits and gradients. They last for one forward pass."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hf_distill.compat import expanded_mask
+
+LONGEST_FOR_PLAIN_ATTENTION = 256
+"""Past this many tokens, the scores that plain attention keeps outweigh all other activations."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Where an architecture keeps the parts of its last layer, by module name."""
+
+    layers: str
+    query: str
+    after_attention: tuple[str, ...]
+    """The modules at which the other tokens can be dropped, since nothing mixes tokens from there on."""
+
+
+BERT = Anatomy("encoder.layer", "attention.self.query", ("attention.output",))
+ANATOMIES = {
+    **dict.fromkeys(("bert", "camembert", "electra", "ernie", "roberta", "xlm-roberta"), BERT),
+    "deberta-v2": Anatomy("encoder.layer", "attention.self.query_proj", ("attention.output",)),
+    "distilbert": Anatomy("transformer.layer", "attention.q_lin", ("attention.out_lin", "sa_layer_norm")),
+}
+"""The architectures whose stock sequence classifier reads the first token alone."""
+
+
+class Shortcuts:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.anatomy = _anatomy(model)
+
+    @contextmanager
+    def taken(self, first_token_only: bool) -> Iterator[None]:
+        """With `first_token_only`, the last layer's output is good for the head and for nothing else."""
+        with ExitStack() as hooks:
+            if self.anatomy is not None:
+                encoder = self.model.base_model
+                hooks.enter_context(encoder.register_forward_pre_hook(_expand_mask, with_kwargs=True))
+                if first_token_only:
+                    last = encoder.get_submodule(self.anatomy.layers)[-1]
+                    hooks.enter_context(_first_token_repeated(last.get_submodule(self.anatomy.query)))
+                    for name in self.anatomy.after_attention:
+                        hooks.enter_context(last.get_submodule(name).register_forward_pre_hook(_first_tokens))
+            yield
+
+
+@contextmanager
+def attention_for_training(tokens: Tensor) -> Iterator[None]:
+    """On a CPU, the backward pass of fused attention is several times slower than that of the plain products."""
+    with ExitStack() as kernel:
+        if tokens.is_cpu and tokens.shape[-1] <= LONGEST_FOR_PLAIN_ATTENTION:
+            kernel.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+def _anatomy(model: Any) -> Anatomy | None:
+    """None for a model that holds any code of its user's, such as a head that averages the tokens."""
+    stock = all(type(each).__module__.startswith(("transformers.", "torch.nn.")) for each in model.modules())
+    if not (stock and type(model).__name__.endswith("ForSequenceClassification")):
+        return None
+    # A causal mask, attention maps, a chunked feed-forward block and DeBERTa's convolution need the whole length.
+    unusual = ("is_decoder", "output_attentions", "chunk_size_feed_forward", "conv_kernel_size")
+    return None if any(getattr(model.config, name, 0) for name in unusual) else ANATOMIES.get(model.config.model_type)
+
+
+def _first_tokens(_module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(each[:, :1] for each in inputs)
+
+
+@contextmanager
+def _first_token_repeated(module: nn.Module) -> Iterator[None]:
+    """The module runs on the first token, and its caller still gets the length that it expects."""
+    lengths: dict[object, int] = {}  # by device, since DataParallel runs these hooks in a thread for each
+
+    def narrow(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        lengths[inputs[0].device] = inputs[0].shape[1]
+        return _first_tokens(module, inputs)
+
+    def repeat(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        return output.expand(-1, lengths[output.device], -1)
+
+    with module.register_forward_pre_hook(narrow), module.register_forward_hook(repeat):
+        yield
+
+
+def _expand_mask(encoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """transformers asks a plain mask whether it has any padding, and that makes the host wait for the device."""
+    mask = kwargs.get("attention_mask")
+    if mask is None or mask.ndim != 2 or encoder.config._attn_implementation != "sdpa":
+        return None
+    return args, kwargs | {"attention_mask": expanded_mask(mask, encoder.config.model_type)}

@@ -1,0 +1,81 @@
+"""Filling the teacher's cache in one pass of large, sorted batches, which is faster than batch by batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import datasets
+import pyarrow.compute
+import torch
+from torch.utils.data import DataLoader
+from transformers import DataCollatorWithPadding, TrainerCallback
+from transformers.trainer_utils import RemoveColumnsCollator
+
+from hf_distill.console import progress
+from hf_distill.serving.batching import length_batches
+from hf_distill.tasks.base import Batch
+from hf_distill.teachers.cache import CachedTeacher
+from hf_distill.teachers.views import TeacherCollator
+
+STEPS_IN_A_BATCH = 8
+"""The most rows at a time, in training batches. Without gradients a row takes a fraction of the memory."""
+TOKENS_ON_A_CPU, TOKENS_ON_A_GPU = 2048, 16384
+ROWS_MEASURED_AT_A_TIME = 10_000
+
+
+class Prefill(TrainerCallback):
+    """Runs after the first step, which shows what the loss reads. Any row that it leaves is a plain miss later."""
+
+    def __init__(self, caches: Sequence[CachedTeacher], consult: Callable[[Batch], object]) -> None:
+        self.caches, self.consult = caches, consult
+        self.due = False
+
+    def on_train_begin(self, *_args: Any, **_kwargs: Any) -> None:
+        self.due = True
+
+    def on_step_end(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_kwargs: Any) -> None:
+        due, self.due = self.due, False
+        if not (due and self._storing() and _repeats(train_dataloader)):
+            return
+        batches_left = (state.max_steps - state.global_step + 1) * args.gradient_accumulation_steps
+        if 1 < len(train_dataloader) <= batches_left:  # or else some rows are never trained on
+            self._fill(train_dataloader.dataset, train_dataloader.collate_fn, args)
+
+    def _storing(self) -> bool:
+        return bool(self.caches) and all(cache.stores and cache.is_storing for cache in self.caches)
+
+    def _fill(self, dataset: Any, collate: Any, args: Any) -> None:
+        tokens = TOKENS_ON_A_CPU if args.device.type == "cpu" else TOKENS_ON_A_GPU
+        batches = length_batches(_lengths(dataset), STEPS_IN_A_BATCH * args.train_batch_size, tokens)
+        share = batches[args.process_index :: args.world_size]
+        # With a generator of its own, it leaves the random numbers that dropout draws as they would be without it.
+        loader = DataLoader(
+            dataset,
+            batch_sampler=share,
+            collate_fn=collate,
+            num_workers=args.dataloader_num_workers,
+            generator=torch.Generator(),
+        )
+        for batch in loader if args.disable_tqdm else progress("Running the teacher", loader, leave=False):
+            self.consult(batch)
+            if not self._storing():
+                break
+
+
+def _repeats(loader: Any) -> bool:
+    """Whether a row is sure to give the teacher the same tokens each time, whichever rows share its batch."""
+    if not isinstance(loader, DataLoader):
+        return False
+    dataset: Any = loader.dataset
+    collator: Any = loader.collate_fn
+    while isinstance(collator, RemoveColumnsCollator | TeacherCollator):
+        collator = collator.collator if isinstance(collator, TeacherCollator) else collator.data_collator
+    stored = isinstance(dataset, list) or (isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom")
+    pads = type(collator) is DataCollatorWithPadding and collator.padding in (True, "longest")
+    return bool(stored and pads and collator.tokenizer.padding_side == "right" and "input_ids" in dataset[0])
+
+
+def _lengths(dataset: Any) -> list[int]:
+    if isinstance(dataset, list):
+        return [len(row["input_ids"]) for row in dataset]
+    chunks = dataset.with_format("arrow", ["input_ids"]).iter(ROWS_MEASURED_AT_A_TIME)
+    return [n for chunk in chunks for n in pyarrow.compute.list_value_length(chunk["input_ids"]).to_pylist()]

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from hf_distill import DistillationTrainer, Term
+from hf_distill.shortcuts import ANATOMIES, Shortcuts
+from tests import tiny
+
+BATCH = tiny.tokenizer(kind="DistilBert")([text for text, _ in tiny.reviews(5)], padding=True, return_tensors="pt")
+
+
+def tokens_through(module):
+    """A list that gains the number of tokens in a row each time that the module runs."""
+    lengths = []
+    module.register_forward_hook(lambda _, inputs, output: lengths.append(inputs[0].shape[1]))
+    return lengths
+
+
+def last_feed_forward(network):
+    return network.bert.encoder.layer[-1].intermediate
+
+
+@pytest.mark.parametrize("attention", ["eager", None])
+@pytest.mark.parametrize("architecture", ANATOMIES)
+def test_logits_and_gradients_are_those_of_the_whole_model(architecture, attention):
+    network = tiny.model(architecture, attn_implementation=attention)
+
+    def results():
+        outputs = network(**BATCH, output_hidden_states=True)
+        gradients = torch.autograd.grad(outputs.logits.square().sum(), list(network.parameters()), allow_unused=True)
+        return outputs.hidden_states[-1].shape[1], [outputs.logits, *outputs.hidden_states[:-1], *gradients]
+
+    with Shortcuts(network).taken(first_token_only=True):
+        tokens, short = results()
+    all_tokens, whole = results()
+
+    assert (tokens, all_tokens) == (1, BATCH["input_ids"].shape[1])
+    torch.testing.assert_close(short, whole, atol=1e-4, rtol=1e-4)
+
+
+class MeanPooler(torch.nn.Module):
+    def forward(self, states):
+        return states.mean(1)
+
+
+def test_a_model_that_may_read_other_tokens_takes_no_shortcut():
+    averaging = tiny.model()
+    averaging.bert.pooler = MeanPooler()
+    others = [averaging, tiny.model("modernbert", classifier_pooling="mean"), tiny.model(is_decoder=True)]
+    assert [Shortcuts(network).anatomy for network in others] == [None] * 3
+
+
+class Undeclared(DistillationTrainer):
+    def soft_loss(self, context):
+        return super().soft_loss(context)
+
+
+class Declared(Undeclared):
+    terms = {"soft": Term(reads=["logits"])}
+
+
+class OwnLoss(DistillationTrainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "student_is_cut_short", "teacher_is_cut_short"),
+    [
+        (DistillationTrainer, {}, True, True),
+        (DistillationTrainer, {"hidden_weight": 1, "layer_map": [(1, 2)]}, True, True),
+        (DistillationTrainer, {"hidden_weight": 1, "layer_map": [(1, 4)]}, True, False),
+        (DistillationTrainer, {"hidden_weight": 1}, False, False),
+        (DistillationTrainer, {"gradient_checkpointing": True}, False, True),
+        (Declared, {}, True, True),
+        (Undeclared, {}, False, False),
+        (OwnLoss, {}, False, False),
+    ],
+)
+def test_the_last_layer_is_cut_short_only_where_no_term_can_read_it(
+    kind, options, student_is_cut_short, teacher_is_cut_short
+):
+    trainer = tiny.trainer(kind, teacher_cache="off", **options)
+    lengths = [tokens_through(last_feed_forward(each)) for each in (trainer.model, trainer.teacher_model)]
+
+    trainer.train()
+
+    assert [set(each) == {1} for each in lengths] == [student_is_cut_short, teacher_is_cut_short]
+    assert tiny.distance(trainer, tiny.trained(OwnLoss, teacher_cache="off", **options)) < 1e-5
+    trainer.model(**BATCH)
+    assert lengths[0][-1] == BATCH["input_ids"].shape[1]
