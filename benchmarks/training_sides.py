@@ -78,14 +78,14 @@ class Peer:
     tuned: bool = False
     """Length groups, bf16 and fused AdamW. On a GPU every side has the autocast."""
     lean: bool = False
-    """Our own choices too: no dropout, and frozen word embeddings."""
+    """Our own choices too: no dropout, and frozen embeddings."""
 
     def __post_init__(self) -> None:
         trial, self.device = self.trial, best_device()
         self.dtype = fast_dtype() if self.tuned or self.device.type != "cpu" else torch.float32
         self.teacher = AutoModelForSequenceClassification.from_pretrained(trial.teacher).eval()
         self.student = make_student(self.teacher, LAYERS, dropout=0.0 if self.lean else None).train().to(self.device)
-        self.student.get_input_embeddings().requires_grad_(not self.lean)
+        self.student.base_model.embeddings.requires_grad_(not self.lean)
         self.teacher.to(self.device)
 
         tokenizer = AutoTokenizer.from_pretrained(trial.teacher)
@@ -147,7 +147,8 @@ def textbrewer(
         )
         run = library.TrainingConfig(output_dir=str(folder), device=peer.device, ckpt_epoch_frequency=trial.epochs)
         kind = library.BasicDistiller if cached else library.GeneralDistiller
-        with kind(run, loss, peer.teacher, peer.student, _adaptor, _adaptor) as distiller:
+        distiller = kind(run, loss, peer.teacher, peer.student, _adaptor, _adaptor)
+        with distiller:
             distiller.train(
                 peer.optimizer,
                 peer.loader,

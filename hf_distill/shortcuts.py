@@ -5,7 +5,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_distill.compat import expanded_mask
@@ -55,10 +57,13 @@ class Shortcuts:
 
 @contextmanager
 def attention_for_training(tokens: Tensor) -> Iterator[None]:
-    """On a CPU, the backward pass of fused attention is several times slower than that of the plain products."""
+    """On a CPU in bf16, the backward pass of fused attention is several times slower than that of plain products."""
     with ExitStack() as kernel:
-        if tokens.is_cpu and tokens.shape[-1] <= LONGEST_FOR_PLAIN_ATTENTION:
+        if tokens.is_cpu and torch.is_autocast_enabled("cpu") and tokens.shape[-1] <= LONGEST_FOR_PLAIN_ATTENTION:
             kernel.enter_context(sdpa_kernel(SDPBackend.MATH))
+            # In bf16, as eager attention would be. The switch holds for the CPU too, despite its name.
+            kernel.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
+            cuda.allow_fp16_bf16_reduction_math_sdp(True)
         yield
 
 

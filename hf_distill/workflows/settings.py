@@ -58,7 +58,7 @@ class RunSettings(JobSettings):
 
     student_layers: int | None = option(None, "Keep this many layers of the teacher, or of the student if named.")
     student_dropout: float = option(0.0, "Dropout of a student that student_layers cuts.")
-    freeze_embeddings: bool = option(True, "Leave the word embeddings of such a student as they are.")
+    freeze_embeddings: bool = option(True, "Leave the embeddings of such a student as they are.")
     teacher_learning_rate: float = option(3e-5, "For fine-tuning the teacher.")
     teacher_epochs: float | None = option(None, "For fine-tuning the teacher. Default: 3, or fewer on much data.")
     baseline: bool = option(True, "Also train the student on the labels alone, to see what distillation adds.")
@@ -163,10 +163,11 @@ def baseline_arguments(
 def cut_student_defaults(layers: int, teacher_mean_square: float) -> dict[str, float]:
     """For a student cut from its teacher, whose hidden states live in the teacher's own space.
 
-    Those states are then the richest target, and they steady the training enough for a high learning rate. Their
-    size differs by orders of magnitude between architectures, so their weight is relative to it.
+    Those states are then the richest target: weighed far above the logits, they teach more in each step, and steady
+    the training enough for a high learning rate. Their size differs by orders of magnitude between architectures,
+    so their weight is relative to it.
     """
-    return {"learning_rate": min(3e-4, 9e-4 / layers), "hidden_weight": float(f"{8 / teacher_mean_square:.2g}")}
+    return {"learning_rate": min(3e-4, 9e-4 / layers), "hidden_weight": float(f"{100 / teacher_mean_square:.2g}")}
 
 
 def teacher_epochs(args: DistillationArguments, rows: int) -> int:

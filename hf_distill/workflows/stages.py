@@ -50,7 +50,7 @@ def build_student(run: Run, job: Job) -> Loaded:
     defaults: dict[str, Any] = {"num_train_epochs": settings.student_epochs(run.args, len(job.splits.train))}
     if (layers := run.settings.student_layers) is not None:
         student.model = make_student(student.model, layers, dropout=run.settings.student_dropout)
-        student.model.get_input_embeddings().requires_grad_(not run.settings.freeze_embeddings)
+        _embeddings(student.model, run).requires_grad_(not run.settings.freeze_embeddings)
         student.model.config.update(label_maps(job.classes.names))
         if job.student is None:
             # The default weight and the default map are chosen together, so a user's weight keeps the plain map.
@@ -89,6 +89,14 @@ def train_baseline(run: Run, job: Job, start: Loaded) -> None:
         _train(_trainer(job, rows, start, None, args, "Training the baseline"), target)
         run.finish_stage("baseline")
     _drop_checkpoints(run, target)
+
+
+def _embeddings(model: Any, run: Run) -> Any:
+    """With positions and their norm frozen too, the backward pass ends a layer's three projections sooner."""
+    # Reentrant checkpointing gives no gradient to a layer whose input needs none.
+    checkpointed = any(value for name, value in run.training.items() if name.endswith("_checkpointing"))
+    whole = None if checkpointed else getattr(model.base_model, "embeddings", None)
+    return whole or model.get_input_embeddings()
 
 
 def _trainer(
