@@ -14,11 +14,10 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
+from benchmarks.measuring import machine, show
 from hf_distill.data.columns import find_texts
 from hf_distill.data.readers import read_table
 from hf_distill.data.table import ReadOptions
-
-from benchmarks.measuring import machine, show
 
 
 def measure(*words: object) -> list[str]:

@@ -1,6 +1,6 @@
 """What each of `distill()`'s speed settings gains, added one at a time to the bare trainer.
 
-    python benchmarks/fast_path.py --teacher runs/sst2/teacher --data data/sst2
+    python -m benchmarks.fast_path --teacher runs/sst2/teacher --data data/sst2
 
 Each row times one epoch; those with a cache time the second, when it is full.
 """
@@ -8,21 +8,18 @@ Each row times one epoch; those with a cache time the second, when it is full.
 import argparse
 import time
 from contextlib import nullcontext
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PrinterCallback
 
+from benchmarks.measuring import machine, read_samples, show
 from hf_distill import DistillationArguments, DistillationTrainer, make_student
 from hf_distill.classes import class_names
 from hf_distill.compat import GROUP_BY_LENGTH
 from hf_distill.console import quiet_libraries
-from hf_distill.data.corpus import read_corpus
-from hf_distill.data.labels import resolve_classes
-from hf_distill.hardware import cpu_name, fast_arguments, tuned_process, usable_cores
-from hf_distill.results import as_text
+from hf_distill.hardware import fast_arguments, tuned_process
 
 PLAIN = {"optim": "adamw_torch", "teacher_cache": "off", "per_device_train_batch_size": 32, "use_cpu": True}
 STEPS: dict[str, dict[str, Any]] = {
@@ -59,11 +56,8 @@ def main() -> None:
 
     teacher = AutoModelForSequenceClassification.from_pretrained(flags.teacher)
     tokenizer = AutoTokenizer.from_pretrained(flags.teacher)
-    with TemporaryDirectory() as scratch:
-        corpus = read_corpus(flags.data, Path(scratch))
-        classes = resolve_classes(corpus.label_counts(), None, class_names(teacher), None)
-        train = corpus.splits["train"].renumbered([classes.numbers[label] for label in corpus.spellings])
-        dataset = Dataset.from_dict(train.sample(flags.rows).tokenized(tokenizer, 512)[:])
+    train = read_samples(flags.data, class_names(teacher) or [], train=flags.rows)["train"]
+    dataset = Dataset.from_dict({**tokenizer(train.texts, truncation=True), "labels": train.labels})
 
     options, rates = dict(PLAIN), {}
     for name, change in STEPS.items():
@@ -71,8 +65,7 @@ def main() -> None:
         with tuned_process() if "memory" in name else nullcontext():
             rates[name] = examples_per_second(teacher, tokenizer, dataset, options)
     rows = [[name, f"{rate:.1f}", f"{rate / rates['Plain']:.1f}x"] for name, rate in rates.items()]
-    print(as_text([["Setting", "Examples/s", "Ratio"], *rows]))
-    print(f"{flags.rows} rows, {usable_cores()} cores of {cpu_name()}")
+    show(f"{len(dataset)} rows on {machine()}", [["Setting", "Examples/s", "Ratio"], *rows])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How the time and memory of reading, caching and `predict` grow with the number of rows.
 
-    python benchmarks/scale.py --rows 100000 1000000
+    python -m benchmarks.scale --rows 100000 1000000
 
 The model is tiny, so that the figures show our own handling of the rows. Each job runs in a fresh process.
 """

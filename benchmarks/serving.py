@@ -76,7 +76,7 @@ def accuracy(sample: Sample, classes: Sequence[str], side: Side) -> float:
 
 def fastest_accurate(kind: str, folders: dict[str, Path], score: Callable[[Side], float], least: float) -> str:
     """The most accurate, if none is accurate enough."""
-    speeds = {name: graph_ms(SHAPES[1], (kind, folder, 1)) for name, folder in folders.items()}
+    speeds = {name: graph_ms(SHAPES[0], (kind, folder, 1)) for name, folder in folders.items()}
     scores = {}
     for name in sorted(speeds, key=speeds.__getitem__):
         scores[name] = score((kind, folders[name], 1))
@@ -86,10 +86,12 @@ def fastest_accurate(kind: str, folders: dict[str, Path], score: Callable[[Side]
     return max(scores, key=scores.__getitem__)
 
 
-def compare(sides: dict[str, Side], texts: list[Text], score: Callable[[Side], float]) -> None:
+def compare(
+    sides: dict[str, Side], texts: list[Text], shapes: Sequence[tuple[int, int]], score: Callable[[Side], float]
+) -> None:
     by_length = sorted(texts, key=lambda text: sum(map(len, parts(text))))
     cases: dict[str, Callable[[Side], float]] = {
-        **{f"The graph, {rows}x{tokens}": partial(graph_ms, (rows, tokens)) for rows, tokens in SHAPES},
+        **{f"The graph, {rows}x{tokens}": partial(graph_ms, (rows, tokens)) for rows, tokens in shapes},
         "One text at a time": partial(one_text_ms, texts),
         f"A file of {len(texts):,} texts": partial(file_ms, texts),
         "The same, sorted beforehand": partial(file_ms, by_length),
@@ -138,8 +140,9 @@ def main() -> None:
         score = partial(accuracy, held_out, classes)
         checked: dict[str, Any] = {"validation_texts": held_out.texts, "validation_labels": held_out.labels}
         chosen = {"hf_distill": ("ours", export_onnx(flags.student, root / "ours", **checked))}
-        logits = Predictor(root / "ours", quantized=False).logits(held_out.texts)
-        exact = 100 * float(np.mean(logits.argmax(-1) == held_out.labels))
+        fp32 = Predictor(root / "ours", quantized=False)
+        exact = 100 * float(np.mean(fp32.logits(held_out.texts).argmax(-1) == held_out.labels))
+        shapes = [shape for shape in SHAPES if shape[1] <= fp32.settings["max_length"]]
         print(f"{machine()}\nValidation accuracy in fp32: {exact:.2f}", flush=True)
         preparations = {
             "optimum": partial(serving_sides.prepare_optimum, flags.student, root),
@@ -153,7 +156,7 @@ def main() -> None:
             print(f"{peer}: {name}", flush=True)
         load.cache_clear()
         for threads in flags.threads:
-            compare({name: (*side, threads) for name, side in chosen.items()}, held_out.texts, score)
+            compare({name: (*side, threads) for name, side in chosen.items()}, held_out.texts, shapes, score)
 
 
 if __name__ == "__main__":

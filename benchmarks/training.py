@@ -44,7 +44,7 @@ SIDES: dict[str, Callable[[Trial, Path], Any]] = {
 }
 SLOW = ("textbook", "textbrewer-readme")
 """Their epochs all cost the same, so fewer may be run."""
-LEARNING_RATES, EPOCHS_TRIED = (1e-4, 3e-4, 6e-4), (1, 2, 3, 5, 10)
+LEARNING_RATES, EPOCHS_TRIED = (5e-5, 1e-4, 3e-4), (1, 2, 5)
 
 
 @dataclass(frozen=True)
@@ -124,20 +124,27 @@ def share_of_the_machine(outcome: Outcome) -> None:
     print(f"student's FLOPs, and {done:.0f}% without those that a first-token last layer skips.")
 
 
-def race(run: Callable[[str, Trial], Outcome], trial: Trial) -> None:
-    """Each side gets the same search: a learning rate by three epochs, and then a number of epochs."""
+def race(run: Callable[[str, Trial], Outcome], trial: Trial, known: dict[str, Outcome]) -> None:
+    """Each side gets the same search: a learning rate by three epochs, then other numbers of epochs at that rate."""
     tried: dict[str, list[Outcome]] = {}
     for side in ("ours", "textbrewer-best"):
         by_rate = [run(side, replace(trial, epochs=3, learning_rate=rate)) for rate in LEARNING_RATES]
         best = max(by_rate, key=lambda each: each.accuracy).trial
-        tried[side] = by_rate + [run(side, replace(best, epochs=epochs)) for epochs in EPOCHS_TRIED if epochs != 3]
+        tried[side] = by_rate + [run(side, replace(best, epochs=epochs)) for epochs in EPOCHS_TRIED]
+        tried[side] += [known[side]] if side in known else []
     target = max(each.accuracy for each in tried["textbrewer-best"])
     first = {
         side: min((each.seconds for each in outcomes if each.accuracy >= target), default=float("inf"))
         for side, outcomes in tried.items()
     }
     rows = [
-        [side, f"{each.trial.learning_rate:.0e}", str(each.trial.epochs), f"{each.accuracy:.2f}", f"{each.seconds:.0f}"]
+        [
+            side,
+            str(each.trial.learning_rate or "default"),
+            str(each.trial.epochs),
+            f"{each.accuracy:.2f}",
+            f"{each.seconds:.0f}",
+        ]
         for side, outcomes in tried.items()
         for each in outcomes
     ]
@@ -178,7 +185,7 @@ def main() -> None:
     if "ours" in outcomes:
         share_of_the_machine(outcomes["ours"])
     if flags.race:
-        race(run, trial)
+        race(run, trial, outcomes)
 
 
 if __name__ == "__main__":

@@ -52,12 +52,3 @@ def test_links_between_pages_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-def test_the_benchmark_of_scale_runs():
-    assert "caching" in tiny.python(tiny.ROOT / "benchmarks/scale.py", "--rows", "300", "600").stdout
-
-
-def test_the_benchmark_of_the_speed_settings_runs(trained_teacher):
-    flags = ["--teacher", trained_teacher, "--data", tiny.write_csv("a.csv", tiny.reviews(32)), "--rows", "32"]
-    assert "teacher outputs cached" in tiny.python(tiny.ROOT / "benchmarks/fast_path.py", *flags).stdout

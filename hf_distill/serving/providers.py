@@ -13,6 +13,7 @@ from hf_distill.errors import DistillError, first_line, listed
 CPU = "CPUExecutionProvider"
 ERRORS_ONLY = 3
 HEAVY_OPERATORS = ("MatMul", "Gemm", "Attention")
+FP32_ADVICE = "The int8 file is for the CPU provider; give any other the fp32 one."
 
 
 def installed_provider(name: str) -> str:
@@ -40,9 +41,8 @@ def open_session(path: Path, provider: str, threads: int | None, profile: Path |
     try:
         return onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors share no other base class
-        raise DistillError(
-            f"{provider} cannot load {path}: {first_line(error)} Export the model again, or try another provider."
-        ) from error
+        advice = "Export the model again." if provider == CPU else FP32_ADVICE
+        raise DistillError(f"{provider} cannot load {path}: {first_line(error)} {advice}") from error
 
 
 def check_no_fallback(path: Path, provider: str, feed: Mapping[str, Any]) -> None:
@@ -56,5 +56,5 @@ def check_no_fallback(path: Path, provider: str, feed: Mapping[str, Any]) -> Non
     if on_cpu or not any(node["provider"] == provider for node in nodes):
         raise DistillError(
             f"{provider} falls back to the CPU for {path.name} ({listed(sorted(on_cpu)) or 'all of it'}). "
-            "Check its drivers and libraries. GPU providers usually need the fp32 file."
+            f"Check its drivers and libraries. {FP32_ADVICE}"
         )
