@@ -27,6 +27,12 @@ def warmup(ratio: float) -> dict[str, float]:
     return {"warmup_steps" if TRANSFORMERS_5 else "warmup_ratio": ratio}
 
 
+def recomputes_activations(model: Any) -> bool:
+    """Whether checkpointing is on, which runs a layer's forward pass again during the backward pass."""
+    newer = hasattr(type(model), "is_activation_checkpointing")
+    return getattr(model, "is_activation_checkpointing" if newer else "is_gradient_checkpointing", False)
+
+
 def expanded_mask(mask: torch.Tensor, model_type: str) -> torch.Tensor:
     """A padding mask in the form that an encoder hands to `sdpa` attention without looking at its values."""
     if TRANSFORMERS_5:

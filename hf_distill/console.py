@@ -30,13 +30,15 @@ def progress(
     description: str, items: Iterable[Any] | None = None, total: int | None = None, done: int = 0, leave: bool = True
 ) -> tqdm:
     """A bar with the time left. In a log file it is redrawn only now and then."""
-    interval = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LOGGED_BARS
+    terminal = sys.stderr.isatty()
+    interval = 0.2 if terminal else SECONDS_BETWEEN_LOGGED_BARS
     return tqdm(
         items,
         desc=description,
         total=total,
         initial=done,
-        leave=leave,
+        leave=leave or not terminal,
+        position=None if terminal else 0,  # a bar beneath another moves the cursor, which litters a file
         disable=not is_main_process(),
         mininterval=interval,
         maxinterval=max(interval, 10),

@@ -21,7 +21,7 @@ class Anatomy:
     """Where an architecture keeps the parts of its last layer, by module name."""
 
     layers: str
-    query: str
+    query: str | None
     after_attention: tuple[str, ...]
     """The modules at which the other tokens can be dropped, since nothing mixes tokens from there on."""
 
@@ -29,7 +29,8 @@ class Anatomy:
 BERT = Anatomy("encoder.layer", "attention.self.query", ("attention.output",))
 ANATOMIES = {
     **dict.fromkeys(("bert", "camembert", "electra", "ernie", "roberta", "xlm-roberta"), BERT),
-    "deberta-v2": Anatomy("encoder.layer", "attention.self.query_proj", ("attention.output",)),
+    # Its query projection may be applied to the relative positions too.
+    "deberta-v2": Anatomy("encoder.layer", None, ("attention.output",)),
     "distilbert": Anatomy("transformer.layer", "attention.q_lin", ("attention.out_lin", "sa_layer_norm")),
 }
 """The architectures whose stock sequence classifier reads the first token alone."""
@@ -49,7 +50,8 @@ class Shortcuts:
                 hooks.enter_context(encoder.register_forward_pre_hook(_expand_mask, with_kwargs=True))
                 if first_token_only:
                     last = encoder.get_submodule(self.anatomy.layers)[-1]
-                    hooks.enter_context(_first_token_repeated(last.get_submodule(self.anatomy.query)))
+                    if self.anatomy.query is not None:
+                        hooks.enter_context(_first_token_repeated(last.get_submodule(self.anatomy.query)))
                     for name in self.anatomy.after_attention:
                         hooks.enter_context(last.get_submodule(name).register_forward_pre_hook(_first_tokens))
             yield
@@ -62,7 +64,8 @@ def attention_for_training(tokens: Tensor) -> Iterator[None]:
         if tokens.is_cpu and torch.is_autocast_enabled("cpu") and tokens.shape[-1] <= LONGEST_FOR_PLAIN_ATTENTION:
             kernel.enter_context(sdpa_kernel(SDPBackend.MATH))
             # In bf16, as eager attention would be. The switch holds for the CPU too, despite its name.
-            kernel.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
+            before = cuda.fp16_bf16_reduction_math_sdp_allowed()  # type: ignore[no-untyped-call]
+            kernel.callback(cuda.allow_fp16_bf16_reduction_math_sdp, before)
             cuda.allow_fp16_bf16_reduction_math_sdp(True)
         yield
 
@@ -70,7 +73,9 @@ def attention_for_training(tokens: Tensor) -> Iterator[None]:
 def _anatomy(model: Any) -> Anatomy | None:
     """None for a model that holds any code of its user's, such as a head that averages the tokens."""
     stock = all(type(each).__module__.startswith(("transformers.", "torch.nn.")) for each in model.modules())
-    if not (stock and type(model).__name__.endswith("ForSequenceClassification")):
+    # Accelerate replaces the whole model's `forward`, for mixed precision.
+    patched = any("forward" in vars(each) for each in model.modules() if each is not model)
+    if patched or not (stock and type(model).__name__.endswith("ForSequenceClassification")):
         return None
     # A causal mask, attention maps, a chunked feed-forward block and DeBERTa's convolution need the whole length.
     unusual = ("is_decoder", "output_attentions", "chunk_size_feed_forward", "conv_kernel_size")

@@ -12,7 +12,7 @@ import torch
 from transformers import TrainerState
 
 from hf_distill.cli import main
-from hf_distill.deploy import export
+from hf_distill.deploy import convert, export
 from hf_distill.report import files
 from hf_distill.training import checkpoints
 from hf_distill.training.progress import ProgressBar
@@ -62,7 +62,7 @@ def attempt(words, moment=None):
 
 if __name__ == "__main__":
     checkpoints.STEPS_BETWEEN_CHECKPOINTS = 2
-    export.export_backend()
+    convert.export_backend()
     for each in MOMENTS:
         assert attempt([*sys.argv[1:], "--output_dir", "killed"], each) == -signal.SIGKILL, each
     for folder in ("killed", "whole"):

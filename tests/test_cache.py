@@ -76,6 +76,19 @@ def test_no_row_is_computed_ahead_that_training_may_not_read(options, rows):
     assert [shape[0] for shape in batches_shown(**options)] == rows
 
 
+def test_a_teacher_that_takes_any_keyword_is_not_shown_the_column_of_lengths():
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny.teacher()
+
+        def forward(self, **inputs):
+            return self.inner(**inputs).logits
+
+    data = tiny.dataset().map(lambda row: {"length": len(row["input_ids"])})
+    assert run(teacher_model=Wrapper(), train_dataset=data, hidden_weight=0)[1] == 16
+
+
 def test_storage_in_bf16_moves_the_hidden_term_by_less_than_the_documented_bound():
     live, cached = (tiny.logged(run(bf16=True, teacher_cache=mode)[0], "hidden_loss")[0] for mode in ("off", "on"))
     assert 0 < abs(cached - live) < 1e-3 * live
@@ -192,7 +205,7 @@ def test_two_runs_at_once_share_a_named_cache():
 def test_the_least_recently_used_file_is_evicted_and_other_files_are_not():
     Path("notes.txt").write_text("mine")
     for name in ("old", "recent", "new"):
-        store = RowStore(Path(), name, max_bytes=2_500_000, in_use=set())
+        store = RowStore(Path(), name, max_bytes=3_500_000, in_use=set())
         assert store.read([b"key"]) == {}
         store.write({b"key": bytes(1_000_000)})
     assert sorted(path.stem for path in Path().iterdir()) == ["new", "notes", "recent"]

@@ -57,7 +57,7 @@ def test_a_cached_step_never_waits_for_the_device_and_reads_no_file(monkeypatch)
     reordered = {"classes": tiny.CLASSES[::-1]}
     tiny.trained(teacher_model=tiny.teacher(**reordered), **OPTIONS)  # fills the file, which a meta teacher cannot
     trainer = tiny.trainer(teacher_model=tiny.teacher(**reordered), **OPTIONS)
-    monkeypatch.setattr(resident, "spare_bytes", lambda _: 10**9)
+    monkeypatch.setattr(resident, "device_memory", lambda _: (10**9, 10**9))
     meta, (cache,) = torch.device("meta"), trainer.teachers.caches
     trainer.accelerator.state.device = trainer.args.distributed_state.device = meta
     monkeypatch.setattr(type(trainer.args), "device", meta)

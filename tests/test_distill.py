@@ -60,6 +60,7 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
         "teacher_cache",
     ]
     bars = (
+        "Running the teacher",
         "Fine-tuning the teacher:",
         "Distilling:",
         "Training the baseline:",

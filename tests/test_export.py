@@ -51,6 +51,12 @@ def test_any_folder_exports_quietly_and_matches_pytorch_after_a_move(architectur
     }
 
 
+def test_a_tokenizer_that_pads_on_the_left_exports():
+    folder = export_onnx(tiny.save(tiny.model(layers=1), "model", tiny.tokenizer(padding_side="left")))
+    served = Predictor.from_pretrained(folder, quantized=False).logits(TEXTS[:2])
+    np.testing.assert_allclose(served, torch_logits(folder, TEXTS[:2]), atol=1e-4)
+
+
 def operators(path):
     nodes = onnx.load(path).graph.node
     assert {node.domain for node in nodes} == {""}

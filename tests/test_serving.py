@@ -61,6 +61,22 @@ def test_bulk_work_is_shared_among_threads_and_comes_back_in_order(exported):
     assert [each["label"] for each in shared(texts)[:20]] == [label for _, label in tiny.reviews(20, seed=5)]
 
 
+def test_bulk_work_never_uses_a_file_that_has_replaced_the_loaded_one(exported):
+    texts = [text for text, _ in tiny.reviews(400, seed=5)]
+    predictor = Predictor.from_pretrained(shutil.copytree(exported, "model"), threads=2)
+    Path("model/onnx/model.onnx").replace(predictor.path)
+    assert predictor(texts) == Predictor.from_pretrained(exported, threads=1)(texts)
+
+
+def test_bulk_work_goes_on_after_the_main_thread_has_ended(exported):
+    script = (
+        "import sys, threading; from hf_distill import Predictor;"
+        "p = Predictor.from_pretrained(sys.argv[1], threads=2);"
+        "threading.Thread(target=lambda: threading.main_thread().join() or print(len(p(['a film'] * 999)))).start()"
+    )
+    assert tiny.python("-c", script, exported).stdout == "999\n"
+
+
 def test_empty_and_wrong_inputs(exported):
     predictor = Predictor.from_pretrained(exported)
     assert predictor([]) == []

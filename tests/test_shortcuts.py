@@ -43,10 +43,10 @@ class MeanPooler(torch.nn.Module):
 
 
 def test_a_model_that_may_read_other_tokens_takes_no_shortcut():
-    averaging = tiny.model()
-    averaging.bert.pooler = MeanPooler()
-    others = [averaging, tiny.model("modernbert", classifier_pooling="mean"), tiny.model(is_decoder=True)]
-    assert [Shortcuts(network).anatomy for network in others] == [None] * 3
+    averaging, patched = tiny.model(), tiny.model()
+    averaging.bert.pooler, patched.bert.pooler.forward = MeanPooler(), MeanPooler().forward
+    others = [averaging, patched, tiny.model("modernbert", classifier_pooling="mean"), tiny.model(is_decoder=True)]
+    assert [Shortcuts(network).anatomy for network in others] == [None] * 4
 
 
 class Undeclared(DistillationTrainer):

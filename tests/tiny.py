@@ -50,7 +50,7 @@ def model(architecture="bert", layers=2, width=16, seed=0, classes=CLASSES, drop
     sizes |= {
         "electra": {"embedding_size": 8},
         "deberta-v2": {"pooler_hidden_size": width, "relative_attention": True, "position_buckets": 8,
-                       "pos_att_type": ["p2c", "c2p"]},
+                       "pos_att_type": ["p2c", "c2p"], "share_att_key": True},
         "modernbert": {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3,
                        "bos_token_id": 2, "eos_token_id": 3},
     }.get(architecture, {})  # fmt: skip

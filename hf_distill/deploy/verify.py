@@ -29,7 +29,7 @@ BATCHES: tuple[Sequence[Text], ...] = (
 def verify(folder: Path, model: Any, tokenizer: Any) -> None:
     try:
         fp32, int8 = Predictor(folder, quantized=False), Predictor(folder)
-        served = [(fp32.logits(texts), int8.logits(texts)) for texts in BATCHES]
+        served = [(_as_one_batch(fp32, texts), _as_one_batch(int8, texts)) for texts in BATCHES]
     except Exception as error:  # ONNX Runtime's errors share no other base class
         raise refusal(model, f"ONNX Runtime cannot run it ({first_line(error)})") from error
     reference = TorchPredictor(model, tokenizer, fp32.settings["max_length"])
@@ -39,6 +39,11 @@ def verify(folder: Path, model: Any, tokenizer: Any) -> None:
             raise refusal(model, f"its logits differ from PyTorch's by {np.abs(exact - expected).max():.2g}")
         if not np.isfinite(quantized).all():
             raise refusal(model, "its int8 logits are not finite")
+
+
+def _as_one_batch(predictor: Predictor, texts: Sequence[Text]) -> NDArray[Any]:
+    """With all the padding that `Predictor.logits` would spare, as the reference has it."""
+    return predictor.session.run(["logits"], predictor.feed(predictor.encode(texts)))[0]
 
 
 def agree(logits: NDArray[Any], expected: NDArray[Any]) -> bool:

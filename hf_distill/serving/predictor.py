@@ -42,7 +42,7 @@ class Predictor:
         self.session = self.runner.session
         self.input_names = [each.name for each in self.session.get_inputs()]
         if provider != CPU:
-            check_no_fallback(self.path, provider, self._feed(self.encode(SAMPLE_TEXTS)))
+            check_no_fallback(self.path, provider, self.feed(self.encode(SAMPLE_TEXTS)))
 
     @classmethod
     def from_pretrained(
@@ -92,13 +92,14 @@ class Predictor:
         encodings = self.encode(texts)
         lengths = [len(encoding) for encoding in encodings]
         batches = length_batches(lengths, batch_size, self.runner.tokens_in_a_batch)
-        answers = self.runner.run(batches, lambda rows: self._feed([encodings[row] for row in rows]), sum(lengths))
+        answers = self.runner.run(batches, lambda rows: self.feed([encodings[row] for row in rows]), sum(lengths))
         logits = np.empty((len(texts), len(self.labels)), np.float32)
         for rows, answer in zip(batches, answers):
             logits[rows] = answer
         return logits
 
-    def _feed(self, encodings: Sequence[Any]) -> dict[str, NDArray[np.int64]]:
+    def feed(self, encodings: Sequence[Any]) -> dict[str, NDArray[np.int64]]:
+        """The graph's inputs for these encodings, padded as one batch."""
         ids, mask, segments = np.zeros((3, len(encodings), max(map(len, encodings))), np.int64)
         ids[:] = self.settings["pad_token_id"]
         for row, encoding in enumerate(encodings):

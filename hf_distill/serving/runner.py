@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hf_distill.errors import DistillError
 from hf_distill.serving.providers import CPU, open_session
 
 TOKENS_ON_A_CPU, TOKENS_ON_A_GPU = 512, 16384
@@ -17,23 +19,39 @@ TOKENS_FOR_EACH_WORKER = 1024
 
 class Runner:
     def __init__(self, path: Path, provider: str, threads: int | None) -> None:
-        self.path = path
+        self.path, self._loaded = path.absolute(), _identity(path)
         self.session = open_session(path, provider, threads)
         self.workers = (threads or _cores()) if provider == CPU else 1
         self.tokens_in_a_batch = TOKENS_ON_A_CPU if provider == CPU else TOKENS_ON_A_GPU
 
     def run(self, batches: Sequence[Any], feed: Callable[[Any], Mapping[str, Any]], tokens: int) -> list[Any]:
         """The logits of each batch. `tokens` is the size of them all."""
-        if self.workers == 1 or len(batches) < self.workers or tokens < TOKENS_FOR_EACH_WORKER * self.workers:
-            return [self.session.run(["logits"], feed(batch))[0] for batch in batches]
-        session = self._single_threaded
-        with ThreadPoolExecutor(self.workers) as pool:
-            return list(pool.map(lambda batch: session.run(["logits"], feed(batch))[0], batches))
+
+        def on(session: Any) -> Callable[[Any], Any]:
+            return lambda batch: session.run(["logits"], feed(batch))[0]
+
+        in_bulk = 1 < self.workers <= min(len(batches), tokens // TOKENS_FOR_EACH_WORKER)
+        if in_bulk and self._single_threaded is not None:
+            # A pool refuses work once the main thread has ended, though a server's threads may go on.
+            with suppress(RuntimeError), ThreadPoolExecutor(self.workers) as pool:
+                return list(pool.map(on(self._single_threaded), batches))
+        return list(map(on(self.session), batches))
 
     @cached_property
     def _single_threaded(self) -> Any:
-        """Threads that each run a batch of their own never wait for each other. They share this copy of the weights."""
-        return open_session(self.path, CPU, threads=1)
+        """Threads that each run a batch of their own never wait for each other. They share this copy of the weights.
+
+        None if the file is no longer the one that was loaded.
+        """
+        with suppress(OSError, DistillError):
+            session = open_session(self.path, CPU, threads=1)
+            return session if _identity(self.path) == self._loaded else None
+        return None
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _cores() -> int:

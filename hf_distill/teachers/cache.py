@@ -47,7 +47,8 @@ class CachedTeacher(Teacher):
         if missing := {key: index for index, key in enumerate(keys) if key not in rows and key not in stored}:
             self.misses += len(missing)
             fresh = dict(zip(missing, self._compute(batch, real, list(missing.values()), names)))
-            if self.writing:
+            # Asked again, since from a GPU the first answer may be a step old.
+            if self.writing and not self.watch.changed():
                 self.has_room = store.write({key: safetensors.torch.save(row) for key, row in fresh.items()})
             stored |= fresh
         rows |= self.resident.move(names, stored, keep=self.writing)

@@ -9,7 +9,8 @@ from hf_distill.models import on_device
 
 Row = dict[str, Tensor]
 
-SHARE_OF_FREE_MEMORY = 0.25
+SHARE_TAKEN, SHARE_LEFT_FREE = 0.1, 0.5
+"""Of the device's memory. Training comes first, and its longest batch may be yet to come."""
 MOST_ROWS = 2_000_000
 """Each row also costs the host about a kilobyte."""
 
@@ -20,7 +21,7 @@ class ResidentRows:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.rows: dict[tuple[frozenset[str], bytes], Row] = {}
-        self.room = spare_bytes(device)
+        self.size = 0
 
     def read(self, names: frozenset[str], keys: Iterable[bytes]) -> dict[bytes, Row]:
         return {key: row for key in keys if (row := self.rows.get((names, key))) is not None}
@@ -37,11 +38,14 @@ class ResidentRows:
             size += joined.nbytes
             for row, part in zip(moved.values(), joined.split([len(part) for part in parts])):
                 row[name] = part
-        if keep and size <= self.room and len(self.rows) < MOST_ROWS:
-            self.room -= size
+        free, total = device_memory(self.device)
+        has_room = self.size + size <= SHARE_TAKEN * total and free >= SHARE_LEFT_FREE * total
+        if keep and has_room and len(self.rows) < MOST_ROWS:
+            self.size += size
             self.rows |= {(names, key): row for key, row in moved.items()}
         return moved
 
 
-def spare_bytes(device: torch.device) -> int:
-    return int(SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else 0
+def device_memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes."""
+    return torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)

@@ -1,6 +1,7 @@
 """Filling the teacher's cache in one pass of large, sorted batches, which is faster than batch by batch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import datasets
@@ -38,7 +39,8 @@ class Prefill(TrainerCallback):
             return
         batches_left = (state.max_steps - state.global_step + 1) * args.gradient_accumulation_steps
         if 1 < len(train_dataloader) <= batches_left:  # or else some rows are never trained on
-            self._fill(train_dataloader.dataset, train_dataloader.collate_fn, args)
+            with suppress(torch.OutOfMemoryError):
+                self._fill(train_dataloader.dataset, train_dataloader.collate_fn, args)
 
     def _storing(self) -> bool:
         return bool(self.caches) and all(cache.stores and cache.is_storing for cache in self.caches)

@@ -12,6 +12,7 @@ from transformers import TrainerCallback, set_seed
 
 from hf_distill.arguments import DistillationArguments
 from hf_distill.classes import class_names
+from hf_distill.compat import recomputes_activations
 from hf_distill.errors import DistillError
 from hf_distill.features.projectors import Projectors
 from hf_distill.hub.lineage import describe_data, describe_run
@@ -118,13 +119,16 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         raise NotImplementedError
 
     def teacher_outputs(self, batch: Batch) -> TeacherOutputs:
-        inputs = {name: value for name, value in batch.items() if name not in (*self.label_names, REAL_ROWS)}
+        inputs = self._model_inputs(batch)
         return TeacherOutputs(self.teachers, self.transfer.originals(inputs), self._teacher_outputs)
 
     def student_inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = only(self._model_inputs(batch), self._student_input_names)
+        return {name: value for name, value in inputs.items() if TEACHER_PREFIX not in name}
+
+    def _model_inputs(self, batch: Batch) -> dict[str, Any]:
         ours = (*self.label_names, REAL_ROWS, self.args.length_column_name)
-        inputs = only(batch, self._student_input_names)
-        return {name: value for name, value in inputs.items() if name not in ours and TEACHER_PREFIX not in name}
+        return {name: value for name, value in batch.items() if name not in ours}
 
     def run_models(self, model: nn.Module, batch: Batch, hidden_states: bool) -> LossContext:
         """Run the student. The teacher runs when a hook first reads its outputs."""
@@ -144,7 +148,7 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
     def _shortcuts_taken(self, batch: Batch, hidden_states: bool) -> ExitStack:
         taken = ExitStack()
         # These replay or trace the forward pass, at a time when the shortcuts are no longer there.
-        replayed = getattr(self.model, "is_gradient_checkpointing", False) or self.args.torch_compile
+        replayed = recomputes_activations(self._shortcuts.model) or self.args.torch_compile
         if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or self._shortcuts.anatomy is None:
             return taken
         if torch.is_grad_enabled():
