@@ -28,7 +28,9 @@ from hf_distill.texts import Text, parts
 
 SHAPES = ((1, 22), (1, 128), (32, 22))
 BATCH_SIZES = (1, 8, 32)
-ROUNDS, SECONDS_FOR_A_TURN = 3, 0.4
+ROUNDS, SECONDS_FOR_A_TURN = 5, 0.4
+SECONDS_TO_SETTLE = 0.2
+"""The last side's idle threads spin for a while, and would take a core from the next."""
 TEXTS_FOR_CHOOSING = 128
 MOST_POINTS_LOST = 1.0
 """Against fp32, for a peer's file to count as accurate. It is twice what we allow ourselves."""
@@ -75,12 +77,16 @@ def accuracy(sample: Sample, classes: Sequence[str], side: Side) -> float:
 
 
 def fastest_accurate(kind: str, folders: dict[str, Path], score: Callable[[Side], float], least: float) -> str:
-    """The most accurate, if none is accurate enough."""
-    speeds = {name: graph_ms(SHAPES[0], (kind, folder, 1)) for name, folder in folders.items()}
+    """By the geometric mean over the shapes. The most accurate, if none is accurate enough."""
+    speeds = {
+        name: statistics.geometric_mean(graph_ms(shape, (kind, folder, 1)) for shape in SHAPES)
+        for name, folder in folders.items()
+    }
+    print(*(f"{kind}, {name}: {speed:.1f} ms" for name, speed in speeds.items()), sep="\n", file=sys.stderr)
     scores = {}
     for name in sorted(speeds, key=speeds.__getitem__):
         scores[name] = score((kind, folders[name], 1))
-        print(f"{kind}, {name}: {speeds[name]:.1f} ms, accuracy {scores[name]:.2f}", file=sys.stderr)
+        print(f"{kind}, {name}: accuracy {scores[name]:.2f}", file=sys.stderr)
         if scores[name] >= least:
             break
     return max(scores, key=scores.__getitem__)
@@ -102,7 +108,11 @@ def compare(
         processes = {side: stack.enter_context(spawn.Pool(1, _quieten)) for side in sides.values()}
 
         def take_turns(case: Callable[..., float]) -> list[float]:
-            return [process.apply(case, (side,)) for side, process in processes.items()]
+            results = []
+            for side, process in processes.items():
+                time.sleep(SECONDS_TO_SETTLE)
+                results.append(process.apply(case, (side,)))
+            return results
 
         for name, case in cases.items():
             times = np.median([take_turns(case) for _ in range(ROUNDS)], axis=0)
