@@ -28,7 +28,7 @@ from hf_distill.texts import Text, parts
 
 SHAPES = ((1, 22), (1, 128), (32, 22))
 BATCH_SIZES = (1, 8, 32)
-ROUNDS, SECONDS_FOR_A_TURN = 5, 0.4
+ROUNDS, SECONDS_FOR_A_TURN, TOKENS_FOR_A_TURN = 5, 0.4, 6000
 SECONDS_TO_SETTLE = 0.2
 """The last side's idle threads spin for a while, and would take a core from the next."""
 TEXTS_FOR_CHOOSING = 128
@@ -48,7 +48,7 @@ def graph_ms(shape: tuple[int, int], side: Side) -> float:
     ids = np.random.default_rng(0).integers(5, 30, shape)
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     graph = load(side).graph
-    return time_calls(lambda _: graph(feed), [None], 1, 25, SECONDS_FOR_A_TURN).p50_ms
+    return time_calls(lambda _: graph(feed), [None], 1, max(25, TOKENS_FOR_A_TURN // ids.size), SECONDS_FOR_A_TURN).p50_ms
 
 
 def one_text_ms(texts: Sequence[Text], side: Side) -> float:

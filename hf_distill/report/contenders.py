@@ -27,8 +27,8 @@ NAMES = {
 }
 BATCH_SIZE = 32
 TIMED_TEXTS = 100
-BULK_TEXTS = 128
-SECONDS_TIMED = 5
+FEWEST_BULK_TEXTS, MOST_BULK_TEXTS = 8, 128
+SECONDS_TIMED = 3
 
 
 @dataclass
@@ -46,7 +46,9 @@ class Contender:
             predictor = self.load()
             predictor.logits(texts[:BATCH_SIZE], BATCH_SIZE)
         alone = time_calls(predictor.logits, texts, 1, TIMED_TEXTS, SECONDS_TIMED)
-        bulk = time_calls(partial(predictor.logits, batch_size=BATCH_SIZE), texts, BULK_TEXTS, 3, SECONDS_TIMED)
+        # A large model on long texts would take minutes over the most.
+        count = int(np.clip(SECONDS_TIMED / 2 * alone.texts_per_second, FEWEST_BULK_TEXTS, MOST_BULK_TEXTS))
+        bulk = time_calls(partial(predictor.logits, batch_size=BATCH_SIZE), texts, count, 3, SECONDS_TIMED / 2)
         return {
             "parameters": self.parameters,
             "size_mb": self.size_mb,
