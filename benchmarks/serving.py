@@ -48,7 +48,9 @@ def graph_ms(shape: tuple[int, int], side: Side) -> float:
     ids = np.random.default_rng(0).integers(5, 30, shape)
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     graph = load(side).graph
-    return time_calls(lambda _: graph(feed), [None], 1, max(25, TOKENS_FOR_A_TURN // ids.size), SECONDS_FOR_A_TURN).p50_ms
+    return time_calls(
+        lambda _: graph(feed), [None], 1, max(25, TOKENS_FOR_A_TURN // ids.size), SECONDS_FOR_A_TURN
+    ).p50_ms
 
 
 def one_text_ms(texts: Sequence[Text], side: Side) -> float:

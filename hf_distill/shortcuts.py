@@ -39,7 +39,8 @@ ANATOMIES = {
 class Shortcuts:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.anatomy = _anatomy(model)
+        self.is_stock = _is_stock(model)
+        self.anatomy = _anatomy(model) if self.is_stock else None
 
     @contextmanager
     def taken(self, first_token_only: bool) -> Iterator[None]:
@@ -70,13 +71,15 @@ def attention_for_training(tokens: Tensor) -> Iterator[None]:
         yield
 
 
-def _anatomy(model: Any) -> Anatomy | None:
-    """None for a model that holds any code of its user's, such as a head that averages the tokens."""
+def _is_stock(model: Any) -> bool:
+    """False for a model that holds any code of its user's, such as a head that averages the tokens."""
     stock = all(type(each).__module__.startswith(("transformers.", "torch.nn.")) for each in model.modules())
     # Accelerate replaces the whole model's `forward`, for mixed precision.
     patched = any("forward" in vars(each) for each in model.modules() if each is not model)
-    if patched or not (stock and type(model).__name__.endswith("ForSequenceClassification")):
-        return None
+    return stock and not patched and type(model).__name__.endswith("ForSequenceClassification")
+
+
+def _anatomy(model: Any) -> Anatomy | None:
     # A causal mask, attention maps, a chunked feed-forward block and DeBERTa's convolution need the whole length.
     unusual = ("is_decoder", "output_attentions", "chunk_size_feed_forward", "conv_kernel_size")
     return None if any(getattr(model.config, name, 0) for name in unusual) else ANATOMIES.get(model.config.model_type)

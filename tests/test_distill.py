@@ -85,7 +85,7 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
 
     teacher, student = (load_file(f"run/{model}/model.safetensors") for model in ("teacher", "student"))
     unchanged = [name for name in student if torch.equal(student[name], teacher[name])]
-    assert unchanged == ["bert.embeddings.word_embeddings.weight"]
+    assert unchanged == [name for name in student if name.startswith("bert.embeddings.")]
 
     before = files("run")
     with pytest.raises(SystemExit, match="already holds 'student'"):
@@ -95,6 +95,31 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
     main(["run", "--config", "run/config.yaml", "--overwrite"])
     assert "Reusing run/teacher" in capsys.readouterr().out
     assert Path("run/student/model.safetensors").read_bytes() == before[Path("run/student/model.safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("options", "layer_map", "weight", "frozen"),
+    [
+        ({}, [(1, 2)], 100, 5),
+        ({"student_layers": 1}, "uniform", 8, 5),
+        ({"layer_map": "last"}, "last", 8, 5),
+        ({"hidden_weight": 3}, "uniform", 3, 5),
+        ({"gradient_checkpointing": True}, [(1, 2)], 100, 1),
+    ],
+)
+def test_the_defaults_of_a_cut_student(options, layer_map, weight, frozen, monkeypatch):
+    def stop(trainer, *_):
+        raise StopIteration(trainer)
+
+    monkeypatch.setattr(DistillationTrainer, "train", stop)
+    teacher = tiny.model(layers=4)  # its layer norms are untrained, so the mean square of its states is 1
+    with pytest.raises(StopIteration) as stopped:
+        distill(
+            teacher, None, tiny.write_csv("a.csv", ROWS[:40]), teacher_tokenizer=tiny.tokenizer(), **QUICK | options
+        )
+    trainer = stopped.value.value
+    assert (trainer.args.layer_map, trainer.args.hidden_weight) == (layer_map, weight)
+    assert sum(not each.requires_grad for each in trainer.model.parameters()) == frozen
 
 
 def test_loaded_models_and_a_data_frame_with_a_teacher_that_may_know_the_test_rows(trained_teacher, capsys):

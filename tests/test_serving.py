@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnxruntime
 import pytest
-from transformers import pipeline
+from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_distill import DistillError, Predictor
 from hf_distill.cli import main
@@ -149,6 +149,12 @@ def test_the_export_command(trained_teacher, capsys):
     _, short, truncated = capsys.readouterr().out.splitlines()
     assert json.loads(short) == json.loads(truncated) | {"text": "the great"}
     assert list(json.loads(short)) == ["text", "prediction", "score", "prediction_2", "score_2"]
+
+
+def test_the_export_command_checks_int8_on_texts_without_labels(trained_teacher, capsys):
+    tiny.save(tiny.spoil_for_int8(AutoModelForSequenceClassification.from_pretrained(trained_teacher)), "model")
+    main(["export", "model", "--data", str(tiny.write_csv("a.csv", [[text] for text in TEXTS], header=["review"]))])
+    assert "on 40 validation rows, so 1 sensitive operator(s) stay in float" in capsys.readouterr().out
 
 
 def test_predict_keeps_rows_and_their_order_and_writes_no_formula(exported):

@@ -37,6 +37,18 @@ def test_logits_and_gradients_are_those_of_the_whole_model(architecture, attenti
     torch.testing.assert_close(short, whole, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("architecture", ["bert", "modernbert"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_training_on_a_cpu_uses_plain_attention_in_bf16_alone(architecture, bf16):
+    trainer = tiny.trainer(model=tiny.model(architecture), bf16=bf16)
+    fused = []
+    trainer.model.classifier.register_forward_hook(lambda *_: fused.append(torch.backends.cuda.flash_sdp_enabled()))
+    trainer.train()
+    assert fused == [not bf16]
+    assert torch.backends.cuda.flash_sdp_enabled()
+    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+
 class MeanPooler(torch.nn.Module):
     def forward(self, states):
         return states.mean(1)

@@ -7,12 +7,6 @@ from hf_distill.errors import DistillError
 LayerMap = str | Sequence[tuple[int, int]]
 
 
-def inner_pairs(student_depth: int, teacher_depth: int) -> list[tuple[int, int]]:
-    """The uniform map without the student's last layer, which can then be computed for the first token alone."""
-    pairs = layer_pairs("uniform", student_depth, teacher_depth)
-    return pairs[:-1] or pairs
-
-
 def layer_pairs(layer_map: LayerMap, student_depth: int, teacher_depth: int) -> list[tuple[int, int]]:
     """(student, teacher) indices into `hidden_states`: 0 is the embedding output and k the output of layer k."""
     layers = range(1, student_depth + 1)

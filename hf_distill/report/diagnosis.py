@@ -55,7 +55,8 @@ def one_term_dominates(report: Report) -> Finding:
     if len(totals) < 2 or sum(totals.values()) <= 0:
         return None
     largest = max(totals, key=lambda name: totals[name])
-    if (share := totals[largest] / sum(totals.values())) < 0.99:
+    # A cut student's default weight gives the hidden term most of the loss, on purpose.
+    if (share := totals[largest] / sum(totals.values())) < (0.999 if largest == "hidden" else 0.99):
         return None
     advice = {"hidden": "Lower --hidden_weight.", "soft": "Lower --alpha or --temperature.", "hard": "Raise --alpha."}
     return f"The {largest} term makes up {share:.1%} of the loss, so the others hardly count.", advice[largest]

@@ -149,7 +149,7 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         taken = ExitStack()
         # These replay or trace the forward pass, at a time when the shortcuts are no longer there.
         replayed = recomputes_activations(self._shortcuts.model) or self.args.torch_compile
-        if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or self._shortcuts.anatomy is None:
+        if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or not self._shortcuts.is_stock:
             return taken
         if torch.is_grad_enabled():
             taken.enter_context(attention_for_training(real_tokens(batch)))
@@ -175,6 +175,7 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         """Prepare all that depends on the student, which `model_init` replaces, or on settings that a search sets."""
         self._starting_args = copy.copy(self.args)  # what is recorded, though a callback may go on to change them
         student: Any = self.accelerator.unwrap_model(self.model)
+        self._shortcuts = Shortcuts(student)
         declared = any(HIDDEN in (term.reads or ()) for term in self.terms.values())
         mapped = bool(self.teachers.models) and (self.args.hidden_weight > 0 or declared)
         if self._fitted_to == (fitted_to := (student, mapped, self.args.layer_map)):
@@ -184,7 +185,6 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
             student.float()  # small updates would be rounded away; bf16=True gives the speed with fp32 weights
         self.task.mark(student)
         self._student_input_names = input_names(student)
-        self._shortcuts = Shortcuts(student)
         self._teacher_outputs = set(self.task.output_names)
         self.projectors = None
         if mapped:

@@ -15,7 +15,6 @@ from hf_distill.data.rows import Rows
 from hf_distill.data.splits import Splits, complete_splits
 from hf_distill.errors import DistillError
 from hf_distill.features.layer_map import layer_pairs
-from hf_distill.inference import TorchPredictor
 from hf_distill.models import fingerprint
 from hf_distill.students.cut import check_depth
 from hf_distill.workflows.loading import Loaded, load, load_metric
@@ -79,13 +78,6 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any, student_tokenizer: 
         student.model = _with_new_head(student.model, classes, args.seed)
     data = {"rows": len(splits.train), "fingerprint": splits.train.fingerprint(), "pairs": splits.train.pairs}
     return Job(teacher, student, classes, splits, unfamiliar, metric, data)
-
-
-def hidden_mean_square(job: Job, student_layers: int, args: DistillationArguments) -> float:
-    """The size of the teacher's hidden states that a student of this depth learns from."""
-    pairs = layer_pairs(args.layer_map or "uniform", student_layers, job.teacher.model.config.num_hidden_layers)
-    teacher = TorchPredictor(job.teacher.model, job.teacher.tokenizer, args.max_length)
-    return teacher.hidden_mean_square(job.splits.train.sample(16).texts(), [layer for _, layer in pairs])
 
 
 def _describe(splits: Splits, classes: Classes) -> None:

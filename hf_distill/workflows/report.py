@@ -125,7 +125,12 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         served = Path(student)
         if settings.max_length or not (os.path.isdir(student) and is_exported(served)):
             say("Exporting the student to ONNX, for this report alone.")
-            served = export_onnx(student, scratch / "served", max_length=settings.max_length)
+            served = export_onnx(
+                student,
+                scratch / "served",
+                max_length=settings.max_length,
+                **validation_for_export(splits.get("validation")),
+            )
         comparison = Comparison(
             models, served, classes.names, splits["test"], splits.get("train"), unfamiliar, metric, settings.max_length
         )

@@ -160,14 +160,15 @@ def baseline_arguments(
     return _arguments({**training, **NOT_FOR_THE_TRAINER, **changes}, folder)
 
 
-def cut_student_defaults(layers: int, teacher_mean_square: float) -> dict[str, float]:
+def cut_student_defaults(layers: int, teacher_mean_square: float, last_layer_mapped: bool) -> dict[str, float]:
     """For a student cut from its teacher, whose hidden states live in the teacher's own space.
 
-    Those states are then the richest target: weighed far above the logits, they teach more in each step, and steady
-    the training enough for a high learning rate. Their size differs by orders of magnitude between architectures,
-    so their weight is relative to it.
+    Those states are then the richest target, and they steady the training enough for a high learning rate. Their
+    size differs by orders of magnitude between architectures, so their weight is relative to it. It can be far
+    higher where the last layer is left to learn from the logits alone.
     """
-    return {"learning_rate": min(3e-4, 9e-4 / layers), "hidden_weight": float(f"{100 / teacher_mean_square:.2g}")}
+    weight = (8 if last_layer_mapped else 100) / teacher_mean_square
+    return {"learning_rate": min(3e-4, 9e-4 / layers), "hidden_weight": float(f"{weight:.2g}")}
 
 
 def teacher_epochs(args: DistillationArguments, rows: int) -> int:

@@ -10,7 +10,8 @@ from hf_distill.atomic import replacing
 from hf_distill.classes import label_maps
 from hf_distill.console import is_main_process, say
 from hf_distill.data.rows import Rows
-from hf_distill.features.layer_map import inner_pairs
+from hf_distill.features.layer_map import layer_pairs
+from hf_distill.inference import TorchPredictor
 from hf_distill.models import fingerprint, length_limit, load_model
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.shortcuts import Shortcuts
@@ -22,7 +23,7 @@ from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import settings
 from hf_distill.workflows.flags import write_config
 from hf_distill.workflows.loading import Loaded
-from hf_distill.workflows.preparation import Job, hidden_mean_square
+from hf_distill.workflows.preparation import Job
 from hf_distill.workflows.run import Run
 
 
@@ -53,10 +54,7 @@ def build_student(run: Run, job: Job) -> Loaded:
         _embeddings(student.model, run).requires_grad_(not run.settings.freeze_embeddings)
         student.model.config.update(label_maps(job.classes.names))
         if job.student is None:
-            # The default weight and the default map are chosen together, so a user's weight keeps the plain map.
-            if Shortcuts(student.model).anatomy and not {"hidden_weight", "layer_map"} & run.training.keys():
-                run.args.layer_map = inner_pairs(layers, job.teacher.model.config.num_hidden_layers)
-            defaults |= settings.cut_student_defaults(layers, hidden_mean_square(job, layers, run.args))
+            defaults |= _hidden_state_defaults(run, job, student.model, layers)
     for name in defaults.keys() - run.training.keys():
         setattr(run.args, name, defaults[name])
     return student
@@ -89,6 +87,17 @@ def train_baseline(run: Run, job: Job, start: Loaded) -> None:
         _train(_trainer(job, rows, start, None, args, "Training the baseline"), target)
         run.finish_stage("baseline")
     _drop_checkpoints(run, target)
+
+
+def _hidden_state_defaults(run: Run, job: Job, student: Any, layers: int) -> dict[str, Any]:
+    depth = job.teacher.model.config.num_hidden_layers
+    pairs, defaults = layer_pairs(run.args.layer_map or "uniform", layers, depth), {}
+    # The default weight and the default map are chosen together, so a user's weight keeps the plain map.
+    if Shortcuts(student).anatomy and layers > 1 and not {"hidden_weight", "layer_map"} & run.training.keys():
+        pairs = defaults["layer_map"] = pairs[:-1]
+    teacher = TorchPredictor(job.teacher.model, job.teacher.tokenizer, run.args.max_length)
+    size = teacher.hidden_mean_square(job.splits.train.sample(16).texts(), [layer for _, layer in pairs])
+    return defaults | settings.cut_student_defaults(layers, size, any(layer == layers for layer, _ in pairs))
 
 
 def _embeddings(model: Any, run: Run) -> Any:
