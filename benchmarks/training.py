@@ -13,6 +13,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
@@ -173,8 +174,8 @@ def main() -> None:
     context.set_forkserver_preload(["benchmarks.training_sides", "transformers.models.bert.modeling_bert"])
 
     def run(side: str, trial: Trial) -> Outcome:
-        with context.Pool(1) as process:
-            outcome = process.apply(measure, (side, trial))
+        with ProcessPoolExecutor(1, context) as process:
+            outcome = process.submit(measure, side, trial).result()
         print(f"{side}: {trial.epochs} epoch(s), {outcome.seconds:.0f} s, {outcome.accuracy:.2f}", file=sys.stderr)
         return outcome
 
