@@ -14,6 +14,8 @@ from hf_distill.compat import expanded_mask
 
 LONGEST_FOR_PLAIN_ATTENTION = 256
 """Past this many tokens, the scores that plain attention keeps outweigh all other activations."""
+KNOWN_CODE = ("transformers.", "torch.nn.", "hf_distill.")
+"""The last is the projectors, which are part of a student while it trains."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def attention_for_training(tokens: Tensor) -> Iterator[None]:
 
 def _is_stock(model: Any) -> bool:
     """False for a model that holds any code of its user's, such as a head that averages the tokens."""
-    stock = all(type(each).__module__.startswith(("transformers.", "torch.nn.")) for each in model.modules())
+    stock = all(type(each).__module__.startswith(KNOWN_CODE) for each in model.modules())
     # Accelerate replaces the whole model's `forward`, for mixed precision.
     patched = any("forward" in vars(each) for each in model.modules() if each is not model)
     return stock and not patched and type(model).__name__.endswith("ForSequenceClassification")
