@@ -101,6 +101,7 @@ def compare(outcomes: dict[str, Outcome], epochs: int) -> None:
 
 
 def share_of_the_machine(outcome: Outcome) -> None:
+    """The FLOPs are counted for BERT's layers."""
     config, texts = AutoConfig.from_pretrained(outcome.trial.teacher), outcome.trial.train.texts
     lengths = np.array(
         list(map(len, AutoTokenizer.from_pretrained(outcome.trial.teacher)(texts, truncation=True)["input_ids"]))
@@ -183,7 +184,7 @@ def main() -> None:
     slow = replace(trial, epochs=flags.slow_epochs)
     outcomes = {side: run(side, slow if side in SLOW else trial) for side in flags.sides}
     compare(outcomes, flags.epochs)
-    if "ours" in outcomes:
+    if "ours" in outcomes and AutoConfig.from_pretrained(flags.teacher).model_type in ("bert", "roberta"):
         share_of_the_machine(outcomes["ours"])
     if flags.race:
         race(run, trial, outcomes)

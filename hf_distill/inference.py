@@ -11,6 +11,8 @@ from hf_distill.console import progress
 from hf_distill.models import input_names, length_limit, only
 from hf_distill.texts import Text
 
+TOKENS_MEASURED = 1024
+
 
 class TorchPredictor:
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None = None) -> None:
@@ -24,17 +26,14 @@ class TorchPredictor:
 
     @torch.inference_mode()
     def hidden_mean_square(self, texts: Sequence[Text], layers: Sequence[int]) -> float:
-        """The mean square of these layers' hidden states, over real tokens."""
+        """The mean square of these layers' hidden states over real tokens. Of long texts, the first few are enough."""
         options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_tensors": "pt"}
-        batch = self.tokenizer(list(texts), **options).to(self.model.device)
+        encoded = self.tokenizer(list(texts), **options).to(self.model.device)
+        rows = max(2, TOKENS_MEASURED // encoded["input_ids"].shape[1])
+        batch = {name: values[:rows] for name, values in encoded.items()}
         states = self.model(**only(batch, self.input_names), output_hidden_states=True).hidden_states
-        return (
-            torch.stack([states[layer][batch["attention_mask"].bool()] for layer in layers])
-            .float()
-            .square()
-            .mean()
-            .item()
-        )
+        real = torch.stack([states[layer][batch["attention_mask"].bool()] for layer in layers])
+        return real.float().square().mean().item()
 
     @torch.inference_mode()
     def logits(self, texts: Sequence[Text], batch_size: int = 32, description: str = "") -> NDArray[np.float32]:
