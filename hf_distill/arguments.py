@@ -1,13 +1,14 @@
 """The settings of distillation, each declared once: as a field, a flag and a key of a config file."""
 
-import math
-import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import TrainingArguments
 
-from hf_distill.errors import DistillError
+from hf_distill import parsing
+from hf_distill.errors import DistillError, listed
+from hf_distill.losses import FEATURE_LOSSES, OUTPUT_LOSSES
 
 
 def option(default: Any, description: str, **parser_options: Any) -> Any:
@@ -19,14 +20,26 @@ def option(default: Any, description: str, **parser_options: Any) -> Any:
 class DistillationArguments(TrainingArguments):
     """`TrainingArguments` and the settings of `alpha * soft + (1 - alpha) * hard + hidden_weight * hidden`."""
 
+    task: str | None = option(None, "One of those in docs/tasks.md. Default: inferred from the teacher and the data.")
     temperature: float = option(4.0, "Softens both models' probabilities in the soft term.")
     alpha: float = option(0.7, "Weight of the teacher's soft labels; the hard labels get 1 - alpha.")
-    hidden_weight: float = option(0.0, "Weight of the MSE between the mapped hidden states.")
+    hidden_weight: float = option(0.0, "Weight of the hidden term, which compares the mapped layers.")
+    soft_loss: str | None = option(None, f"The soft term: {', '.join(OUTPUT_LOSSES)}. Default: the task's own.")
+    hidden_loss: str = option("hidden_mse", f"The hidden term: {', '.join(FEATURE_LOSSES)}.")
     # HfArgumentParser reads a flag as the second member of its union, here as text.
-    layer_map: list[tuple[int, int]] | str | None = option(
+    losses: dict[str, float] | str | None = option(
+        None, "More terms of either kind, each with its weight; as a flag cosine=2,attention_kl=0.5."
+    )
+    schedule: dict[str, Any] | str | None = option(
+        None,
+        "'layers_first', or the values that temperature, alpha, hidden_weight or a term's weight pass through; "
+        "as a flag temperature=8:2,hidden_weight=1:1:0.",
+    )
+    balance_losses: bool = option(False, "Divide each term by its mean so far, so that the weights are its share.")
+    layer_map: list[tuple[Any, Any]] | str | None = option(
         "uniform",
-        "Layers that the hidden term compares: 'uniform', 'last', or (student, teacher) pairs, as a flag 1:4,2:8. "
-        "0 is the embedding output.",
+        "Layers that are compared: 'uniform', 'last', or (student, teacher) pairs of layer numbers or module names, "
+        "as a flag 1:4,2:8. 0 is the embedding output.",
     )
     class_weights: list[float] | str | None = option(
         None, "Weights of the classes in the hard term: 'balanced', or one for each class, as a flag 1,5,2."
@@ -39,21 +52,26 @@ class DistillationArguments(TrainingArguments):
     teacher_cache_max_gb: float = option(16.0, "Cap on the cache's whole folder.")
     text_column: str | None = option(None, "Column of the texts, where that is ambiguous.")
     text_pair_column: str | None = option(None, "Column of the second text of each pair.")
+    augment_images: bool = option(True, "Crop and mirror each training image at random.")
     max_length: int | None = option(None, "Tokens kept of each text that we tokenize. Default: the model's limit.")
 
     def __post_init__(self) -> None:
-        self.temperature = _number("temperature", self.temperature, "above 0, such as 4", low=math.ulp(0))
-        self.alpha = _number("alpha", self.alpha, "from 0 (labels only) to 1 (teacher only)", high=1)
-        self.hidden_weight = _number("hidden_weight", self.hidden_weight, "of 0 or more")
-        self.teacher_cache_max_gb = _number("teacher_cache_max_gb", self.teacher_cache_max_gb, "of 0 or more")
-        self.layer_map = _layer_map(self.layer_map)
+        for name in ("temperature", "alpha", "hidden_weight", "teacher_cache_max_gb"):
+            setattr(self, name, parsing.setting(name, getattr(self, name)))
+        self.layer_map = parsing.layer_map(self.layer_map)
+        self.losses, self.schedule = parsing.losses(self.losses) or None, parsing.schedule(self.schedule) or None
+        _check_losses("soft_loss", [self.soft_loss] if self.soft_loss else [], OUTPUT_LOSSES)
+        _check_losses("hidden_loss", [self.hidden_loss], FEATURE_LOSSES)
+        _check_losses("losses", self.losses or (), OUTPUT_LOSSES | FEATURE_LOSSES)
         if self.class_weights not in (None, "balanced"):
             given = self.class_weights.split(",") if isinstance(self.class_weights, str) else self.class_weights or []
             self.class_weights = [
-                _number("class_weights", each, "of 0 or more for each class, or 'balanced'") for each in given
+                parsing.number("class_weights", each, "of 0 or more for each class, or 'balanced'") for each in given
             ]
         if self.teacher_weights is not None:
-            self.teacher_weights = [_number("teacher_weights", each, "of 0 or more") for each in self.teacher_weights]
+            self.teacher_weights = [
+                parsing.number("teacher_weights", each, "of 0 or more") for each in self.teacher_weights
+            ]
         if self.teacher_cache not in ("auto", "on", "off"):
             raise DistillError(f"teacher_cache is {self.teacher_cache!r}. Use 'auto', 'on' or 'off'.")
         if self.max_length is not None and self.max_length < 4:
@@ -66,32 +84,6 @@ class DistillationArguments(TrainingArguments):
         super().__post_init__()
 
 
-def _number(name: str, value: Any, allowed: str, low: float = 0, high: float = math.inf) -> float:
-    """Always a float: a hyperparameter search casts each trial's value to the type that it finds."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not (math.isfinite(number) and low <= number <= high):
-        raise DistillError(f"{name} is {value!r}. Use a number {allowed}.")
-    return number
-
-
-def _layer_map(value: Any) -> str | list[tuple[int, int]]:
-    if value in ("uniform", "last"):
-        return str(value)
-    pairs = value
-    if isinstance(value, str):
-        pairs = [tuple(map(int, pair)) for pair in re.findall(r"(-?\d+)\s*[:,]\s*(-?\d+)", value)]
-        if 2 * len(pairs) != len(re.findall(r"\w+", value)):
-            pairs = []
-    if not (isinstance(pairs, list | tuple) and pairs and all(map(_is_layer_pair, pairs))):
-        raise DistillError(
-            f"layer_map is {value!r}. Use 'uniform', 'last', or (student, teacher) pairs of layer numbers, "
-            "such as [(1, 4), (2, 8)] or 1:4,2:8."
-        )
-    return [(student, teacher) for student, teacher in pairs]
-
-
-def _is_layer_pair(pair: Any) -> bool:
-    return isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(layer, int) for layer in pair)
+def _check_losses(setting: str, names: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise DistillError(f"{setting} names {listed(unknown)}. Use one of {listed(known, most=30)}.")

@@ -5,25 +5,23 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from hf_distill import __version__
-from hf_distill.data.columns import Columns, find_texts
 from hf_distill.data.readers import READERS, read_table
 from hf_distill.data.table import ReadOptions, Table, read_lines
 from hf_distill.data.writers import check_writable, json_line, write_rows
 from hf_distill.errors import DistillError, GateError
-from hf_distill.texts import Text
 
 TEXTS_READ = 10_000
 GATE_MISSED = 3
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hf-distill", description="Distil a text classifier, and serve it as int8 ONNX."
-    )
+    parser = argparse.ArgumentParser(prog="hf-distill", description="Distil a model, and serve it as int8 ONNX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
@@ -65,43 +63,58 @@ def export(argv: Sequence[str]) -> None:
     """Export a transformers model as fp32 and int8 ONNX."""
     parser = _parser(export, "A transformers folder, or a Hub id.")
     parser.add_argument("--output_dir", help="Default: the model's own folder.")
+    parser.add_argument("--task", help="Default: the one that the model was trained for, or its head is built for.")
     parser.add_argument("--max_length", type=_positive, help="Tokens kept of each text. Default: as in training.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Let the model run code of its own.")
     _add_data_flags(parser, "Validation texts. If int8 costs over 0.5 points on them, sensitive operators stay float")
     flags = parser.parse_args(argv)
-    texts = _first_texts(flags) if flags.data else []
-    from hf_distill.deploy.export import export_onnx
+    from hf_distill.deploy.export import export_onnx, exported_task
     from hf_distill.deploy.precision import float_notes
 
-    options = {name: getattr(flags, name) for name in ("max_length", "overwrite", "trust_remote_code")}
+    texts = (
+        _first_texts(flags, exported_task(flags.model, flags.task, flags.trust_remote_code).columns)
+        if flags.data
+        else []
+    )
+    options = {name: getattr(flags, name) for name in ("task", "max_length", "overwrite", "trust_remote_code")}
     folder = export_onnx(flags.model, flags.output_dir, validation_texts=texts, **options)
     print(*float_notes(folder), f"Wrote {folder / 'onnx'}.", sep="\n")
 
 
 def predict(argv: Sequence[str]) -> None:
-    """Classify texts with an exported model. Each row comes out as it went in, with the answer added."""
+    """Run an exported model. Each row comes out as it went in, with the answer added."""
     parser = _serving_parser(predict)
-    parser.add_argument("texts", nargs="*", help="Default: the rows of --data, or else the lines of standard input.")
+    parser.add_argument(
+        "texts",
+        nargs="*",
+        help="Texts, or the paths of images. Default: the rows of --data, or else the lines of standard input.",
+    )
     parser.add_argument("--output", type=Path, help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
     parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
-    parser.add_argument("--top_k", type=_positive, default=1, help="Give this many classes for each text.")
+    parser.add_argument("--top_k", type=_positive, help="Give this many answers for each text.")
     parser.add_argument("--fp32", action="store_true", help="Use the fp32 model, not the int8 one.")
     parser.add_argument("--batch_size", type=_positive, default=32, help="The most texts in a batch.")
     parser.add_argument("--threads", type=_positive, help="Default: all cores.")
     flags = parser.parse_intermixed_args(argv)
     if flags.texts and flags.data:
         parser.error("give texts or --data, not both")
+    from hf_distill.data.inputs import INPUTS
     from hf_distill.serving.predictor import Predictor
-    from hf_distill.workflows.predict import ROWS_AT_A_TIME, answer_columns, predict_rows
+    from hf_distill.workflows.predict import answer_columns, predict_rows
 
     if flags.output:
         check_writable(flags.output, flags.overwrite)
-    table, columns = _read_texts(flags) if flags.data else (_typed(flags), Columns(("text",)))
     predictor = Predictor.from_pretrained(flags.model, not flags.fp32, threads=flags.threads, provider=flags.provider)
-    added = answer_columns(table.columns, min(flags.top_k, len(predictor.labels)))
+    kind = INPUTS[predictor.decoder.reads]
+    if kind.needs_table and not flags.data:
+        raise DistillError(f"This model reads {kind.kind}, in two columns. Give it a file with --data.")
+    table, columns = _read_texts(flags, kind) if flags.data else (_typed(flags), kind(("text",)))
+    added = answer_columns(table.columns, predictor.decoder.columns(flags.top_k or 1))
     interactive = not (flags.data or flags.texts) and sys.stdin.isatty()
-    rows = predict_rows(predictor, table.rows, columns, added, flags.batch_size, 1 if interactive else ROWS_AT_A_TIME)
+    rows = predict_rows(
+        predictor, table.rows, columns, added, flags.batch_size, flags.top_k or "best", 1 if interactive else None
+    )
     if flags.output:
         write_rows(flags.output, [*table.columns, *added], rows)
         return
@@ -123,11 +136,14 @@ def bench(argv: Sequence[str]) -> None:
     parser.add_argument("--batch_sizes", type=_positive, nargs="+", default=[1, 8, 32])
     parser.add_argument("--calls", type=_positive, default=200, help="The most timed calls for each row of the table.")
     flags = parser.parse_args(argv)
+    from hf_distill.data.inputs import INPUTS
     from hf_distill.serving.bench import HEADINGS, bench_rows
 
-    texts = _first_texts(flags) if flags.data else None
+    def texts(reads: str) -> list[Any] | None:
+        return _first_texts(flags, INPUTS[reads]) if flags.data else None
+
     grid = flags.files, flags.threads, flags.lengths, flags.batch_sizes
-    for number, row in enumerate(bench_rows(flags.model, texts, *grid, flags.calls, flags.provider)):
+    for number, row in enumerate(bench_rows(flags.model, cache(texts), *grid, flags.calls, flags.provider)):
         for line in [row] if number else [HEADINGS, row]:  # each as it is ready, and no heading above an error
             print("  ".join(cell.rjust(len(heading)) for cell, heading in zip(line, HEADINGS)), flush=True)
 
@@ -179,26 +195,26 @@ def _serving_parser(command: Callable[..., None]) -> argparse.ArgumentParser:
 
 
 def _add_data_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--data", type=Path, help=f"{purpose}: {', '.join(READERS)}.")
+    parser.add_argument("--data", type=Path, help=f"{purpose}: {', '.join(READERS)}, or a folder of images.")
     parser.add_argument("--text_column")
     parser.add_argument("--text_pair_column")
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--sheet", help="The sheet of a workbook that has several.")
 
 
-def _first_texts(flags: argparse.Namespace) -> list[Text]:
-    table, columns = _read_texts(flags)
-    if not (texts := list(islice(filter(any, map(columns.text, table.rows)), TEXTS_READ))):
+def _first_texts(flags: argparse.Namespace, kind: Any) -> list[Any]:
+    table, columns = _read_texts(flags, kind)
+    if not (texts := list(islice(filter(any, map(columns.read, table.rows)), TEXTS_READ))):
         raise DistillError(f"{table.name} has no texts. Add some, or leave out --data.")
     return texts
 
 
-def _read_texts(flags: argparse.Namespace) -> tuple[Table, Columns]:
+def _read_texts(flags: argparse.Namespace, kind: Any) -> tuple[Table, Any]:
     table = read_table(flags.data, ReadOptions(flags.encoding, flags.sheet))
-    texts = find_texts(table, flags.text_column, flags.text_pair_column)
+    columns = kind.find(table, flags.text_column, flags.text_pair_column)
     skipped = f", skipping {table.above_header} row(s) above the header" if table.above_header else ""
-    print(f"Reading texts from {' and '.join(map(repr, texts))} of {table.name}{skipped}.", file=sys.stderr)
-    return table, Columns(texts)
+    print(f"Reading {columns} of {table.name}{skipped}.", file=sys.stderr)
+    return table, columns
 
 
 def _typed(flags: argparse.Namespace) -> Table:

@@ -33,6 +33,14 @@ def recomputes_activations(model: Any) -> bool:
     return getattr(model, "is_activation_checkpointing" if newer else "is_gradient_checkpointing", False)
 
 
+def recompute_without_reentry(args: Any, model: Any) -> None:
+    """Under the checkpointing that version 4 defaults to, a module's hook sees outputs that have no gradient."""
+    if not TRANSFORMERS_5:
+        args.gradient_checkpointing_kwargs = {**(args.gradient_checkpointing_kwargs or {}), "use_reentrant": False}
+        if recomputes_activations(model):
+            model.gradient_checkpointing_enable(args.gradient_checkpointing_kwargs)
+
+
 def expanded_mask(mask: torch.Tensor, model_type: str) -> torch.Tensor:
     """A padding mask in the form that an encoder hands to `sdpa` attention without looking at its values."""
     if TRANSFORMERS_5:

@@ -1,50 +1,57 @@
-"""A PyTorch model behind the interface of `Predictor.logits`, for checking and comparing."""
+"""A PyTorch model behind the interface of the served one, for checking and comparing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from hf_distill.console import progress
-from hf_distill.models import input_names, length_limit, only
-from hf_distill.texts import Text
+from hf_distill.models import call, input_names
+from hf_distill.serving.decoders.base import Array, Decoder
+from hf_distill.serving.model import Feed, Model
+from hf_distill.tasks.base import Task, real_tokens
 
-TOKENS_MEASURED = 1024
+TOKENS_IN_A_BATCH, TOKENS_MEASURED = 4096, 1024
 
 
-class TorchPredictor:
-    def __init__(self, model: Any, tokenizer: Any, max_length: int | None = None) -> None:
-        self.model, self.tokenizer = model.eval(), tokenizer
-        self.max_length = length_limit(model, tokenizer, max_length)
-        self.input_names = input_names(model)
+class TorchPredictor(Model):
+    tokens_in_a_batch = TOKENS_IN_A_BATCH
 
-    def truncated_share(self, texts: Sequence[Text]) -> float:
-        encoded = self.tokenizer(list(texts), truncation=True, max_length=self.max_length + 1)
-        return float(np.mean([len(ids) > self.max_length for ids in encoded["input_ids"]]))
+    def __init__(self, task: Task, model: Any, processor: Any, decoder: Decoder | None = None) -> None:
+        self.task, self.model, self.processor = task, model.eval(), processor
+        self.decoder = decoder or task.decoder(model, processor)
 
-    @torch.inference_mode()
-    def hidden_mean_square(self, texts: Sequence[Text], layers: Sequence[int]) -> float:
+    def run(self, batches: Sequence[Any], feed: Feed, tokens: int) -> list[Sequence[Array]]:
+        return [self.on_batch(feed(batch)) for batch in batches]
+
+    @torch.no_grad()
+    def on_batch(self, feed: Mapping[str, Array]) -> list[Array]:
+        outputs = self.task.served(self.model, self.tensors(feed), self.decoder.settings)
+        return [outputs[name].float().cpu().numpy() for name in self.decoder.output_names]
+
+    def tensors(self, feed: Mapping[str, Array]) -> dict[str, torch.Tensor]:
+        """On the model's device, and without segment ids that its tokenizer would not have made."""
+        device, unmade = next(self.model.parameters()).device, not self.decoder.settings.get("segment_ids")
+        return {
+            name: torch.from_numpy(each).to(device)
+            for name, each in feed.items()
+            if not (unmade and name == "token_type_ids")
+        }
+
+    def truncated_share(self, inputs: Sequence[Any]) -> float:
+        limit = self.decoder.settings.get("max_length")
+        if limit is None or self.decoder.in_windows:
+            return 0.0
+        encoded = self.processor(list(self.decoder.flattened(inputs)), truncation=True, max_length=limit + 1)
+        return float(np.mean([len(ids) > limit for ids in encoded["input_ids"]]))
+
+    @torch.no_grad()
+    def hidden_mean_square(self, inputs: Sequence[Any], layers: Sequence[int]) -> float:
         """The mean square of these layers' hidden states over real tokens. Of long texts, the first few are enough."""
-        options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_tensors": "pt"}
-        encoded = self.tokenizer(list(texts), **options).to(self.model.device)
-        rows = max(2, TOKENS_MEASURED // encoded["input_ids"].shape[1])
-        batch = {name: values[:rows] for name, values in encoded.items()}
-        states = self.model(**only(batch, self.input_names), output_hidden_states=True).hidden_states
-        real = torch.stack([states[layer][batch["attention_mask"].bool()] for layer in layers])
-        return real.float().square().mean().item()
-
-    @torch.inference_mode()
-    def logits(self, texts: Sequence[Text], batch_size: int = 32, description: str = "") -> NDArray[np.float32]:
-        """The raw outputs, in the order of `texts`. A description turns on a progress bar."""
-        encoded = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)
-        order = sorted(range(len(texts)), key=lambda index: len(encoded["input_ids"][index]))
-        logits = np.empty((len(texts), self.model.config.num_labels), np.float32)
-        starts = range(0, len(order), batch_size)
-        for start in progress(description, starts) if description else starts:
-            rows = order[start : start + batch_size]
-            batch = {name: [values[row] for row in rows] for name, values in encoded.items()}
-            padded = self.tokenizer.pad(batch, return_tensors="pt").to(self.model.device)
-            logits[rows] = self.model(**only(padded, self.input_names)).logits.float().cpu().numpy()
-        return logits
+        flat, limit = self.decoder.flattened(inputs), self.decoder.settings.get("max_length")
+        batch = self.tensors(self.task.processed(self.processor, flat, limit))
+        rows = max(2, TOKENS_MEASURED // real_tokens(batch).shape[1])
+        batch = {name: values[:rows] for name, values in batch.items()}
+        states = call(self.model.base_model, batch, input_names(self.model.base_model), output_hidden_states=True)
+        real = real_tokens(batch).expand(states.hidden_states[0].shape[:2])
+        return torch.stack([states.hidden_states[layer][real] for layer in layers]).float().square().mean().item()

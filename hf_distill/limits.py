@@ -6,6 +6,7 @@ TEXT_CHARACTERS = 1_000_000
 LINE_CHARACTERS = 16_000_000
 """Room for a pair of the longest texts, in JSON's six-character escapes."""
 CLASSES = 10_000
+IMAGE_PIXELS = 80_000_000
 JSON_BYTES = 200_000_000
 WORKBOOK_BYTES = 500_000_000
 """Unpacked, since a small zip file can hold gigabytes."""
@@ -16,7 +17,7 @@ def check_text(text: str) -> str:
     if len(text) > TEXT_CHARACTERS:
         raise DistillError(
             f"The text {text[:30]!r}... has {len(text):,} characters, past the limit of {TEXT_CHARACTERS:,}. "
-            "Shorten it: a model reads only its first few thousand anyway."
+            "Shorten it, or cut it into several."
         )
     try:
         text.encode()

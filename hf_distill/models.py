@@ -10,6 +10,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import safetensors.torch
 import torch
 import xxhash
 from accelerate.utils import send_to_device
@@ -18,8 +19,9 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
+from hf_distill.compat import SAVE_OPTIONS
 from hf_distill.console import quiet_libraries
-from hf_distill.errors import DistillError, causes, first_line
+from hf_distill.errors import DistillError, causes, first_line, listed
 
 ModelSource = str | os.PathLike[str] | nn.Module
 
@@ -38,7 +40,8 @@ VOCABULARY_FILES = (
     "sentencepiece.bpe.model",
     "tokenizer.model",
 )
-
+POSITIONAL = frozenset({"input_ids", "pixel_values"})
+"""What a module reads whose `forward` names no input of transformers, as `forward(self, x)` does."""
 
 _remote_code_trusted = ContextVar("remote_code_trusted", default=False)
 
@@ -53,7 +56,7 @@ def trusting_remote_code(trusted: bool) -> Iterator[None]:
         _remote_code_trusted.reset(token)
 
 
-def _load(loader: Any, source: str | os.PathLike[str], **options: Any) -> Any:
+def load_stored(loader: Any, source: str | os.PathLike[str], **options: Any) -> Any:
     try:
         return loader.from_pretrained(os.fspath(source), trust_remote_code=_remote_code_trusted.get(), **options)
     except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
@@ -77,7 +80,7 @@ def load_model(source: ModelSource, model_class: Any, **options: Any) -> Any:
     """Load a Hub id or a folder in fp32, whatever precision it was stored in. A model is returned as it is."""
     if isinstance(source, nn.Module):
         return source
-    model = _load(model_class, source, dtype=torch.float32, **options)
+    model = load_stored(model_class, source, dtype=torch.float32, **options)
     if snapshot := _cached_snapshot(os.fspath(source)):
         model.config._commit_hash = snapshot.name  # as transformers 4 does; neither version saves it
     return model
@@ -87,7 +90,7 @@ def load_tokenizer(source: ModelSource) -> Any | None:
     """The tokenizer stored beside a model, or None for a model that has none."""
     name = getattr(source, "name_or_path", "") if isinstance(source, nn.Module) else os.fspath(source)
     try:
-        tokenizer = _load(AutoTokenizer, name) if name else None
+        tokenizer = load_stored(AutoTokenizer, name) if name else None
     except (DistillError, TypeError, AttributeError):  # the last two are how transformers 4 meets a missing vocabulary
         if any(Path(_cached_snapshot(name) or name, file).exists() for file in VOCABULARY_FILES):
             raise
@@ -96,9 +99,24 @@ def load_tokenizer(source: ModelSource) -> Any | None:
     return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None
 
 
-def can_serve(tokenizer: Any) -> bool:
-    """Serving reads `tokenizer.json`, which only a fast tokenizer has, and pads its batches."""
-    return tokenizer is not None and tokenizer.is_fast and tokenizer.pad_token_id is not None
+def save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(folder, state_dict=weights, **SAVE_OPTIONS)
+    else:  # copies, since safetensors refuses weights that share memory, as tied ones and a GPU's LSTM do
+        own = {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
+        safetensors.torch.save_file(own, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def with_saved_weights(module: nn.Module, folder: Path) -> nn.Module:
+    """A copy of a plain module on the CPU, with the weights that `save_model` wrote and without mixed precision."""
+    fresh = copy.deepcopy(module).cpu()
+    for added in ("forward", "_original_forward") if hasattr(fresh, "_original_forward") else ():  # by Accelerate
+        delattr(fresh, added)
+    try:
+        fresh.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+    except (OSError, RuntimeError) as error:
+        raise DistillError(f"{folder} holds no weights of this {type(module).__name__}: {first_line(error)}") from error
+    return fresh
 
 
 def hub_origin(model: Any) -> tuple[str | None, str | None]:
@@ -172,7 +190,21 @@ def input_names(model: Any) -> frozenset[str] | None:
     # The models of transformers 5 take any keyword too, but only to ignore it.
     if not isinstance(model, PreTrainedModel) and any(each.kind is each.VAR_KEYWORD for each in parameters):
         return None
-    return frozenset(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
+    names = frozenset(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
+    if names & POSITIONAL or isinstance(model, PreTrainedModel):
+        return names
+    if sum(each.default is each.empty for each in parameters) > 1:
+        raise DistillError(
+            f"{type(model).__name__}.forward takes {listed(sorted(names))}. Name its parameters as a tokenizer names "
+            "its outputs: input_ids, attention_mask."
+        )
+    return POSITIONAL
+
+
+def call(model: Any, inputs: Mapping[str, Any], names: frozenset[str] | None, **options: Any) -> Any:
+    """Run a model, or DDP's wrapper of one, on those of the inputs that it reads."""
+    known = only(inputs, names)
+    return as_outputs(model(*known.values()) if names is POSITIONAL else model(**known, **options))
 
 
 def only(inputs: Mapping[str, Any], names: frozenset[str] | None) -> dict[str, Any]:
@@ -191,7 +223,8 @@ def as_outputs(returned: Any) -> Any:
 
 def length_limit(model: nn.Module, tokenizer: Any, asked: int | None = None) -> int:
     """The most tokens that the model can read, or `asked` if that is fewer."""
-    limits = [tokenizer.model_max_length, asked]
+    # The third is a sentence model's own limit.
+    limits = [tokenizer.model_max_length, asked, getattr(getattr(model, "config", None), "max_seq_length", None)]
     if positions := getattr(getattr(model, "config", None), "max_position_embeddings", None):
         # RoBERTa and its relatives number positions from just past the padding index.
         tables = [module for name, module in model.named_modules() if name.endswith("position_embeddings")]

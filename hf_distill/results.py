@@ -6,9 +6,22 @@ from typing import Any
 HEADINGS = {
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
+    "micro_f1": "Micro-F1",
+    "f1": "F1",
+    "precision": "Precision",
+    "recall": "Recall",
+    "exact_match": "Exact match",
+    "spearman": "Spearman",
+    "pearson": "Pearson",
+    "mrr": "MRR@10",
+    "ndcg": "NDCG@10",
+    "rmse": "RMSE",
+    "perplexity": "Perplexity",
     "agreement": "Agreement",
     "calibration_error": "Calibration error",
 }
+ERRORS = ("rmse", "perplexity")
+"""The scores that are no percentages, and better when lower."""
 # key: (heading, format, whether the short table has it)
 COSTS = {
     "parameters": ("Parameters", ",d", False),
@@ -34,6 +47,11 @@ def result_rows(models: Sequence[Mapping[str, Any]], in_full: bool = False) -> l
     return rows
 
 
+def measure_name(metric: str) -> str:
+    """In a sentence."""
+    return metric if metric in ("accuracy", "agreement") else HEADINGS[metric]
+
+
 def as_text(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join(
@@ -43,4 +61,4 @@ def as_text(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _score(name: str, value: float) -> str:
-    return f"{100 * value:.2f}" if name in HEADINGS else f"{value:.4f}"
+    return f"{value:.4g}" if name in ERRORS else f"{100 * value:.2f}" if name in HEADINGS else f"{value:.4f}"

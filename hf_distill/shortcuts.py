@@ -1,6 +1,6 @@
 """Faster ways through a stock model that give the same logits and gradients. They last for one forward pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from hf_distill.compat import expanded_mask
 LONGEST_FOR_PLAIN_ATTENTION = 256
 """Past this many tokens, the scores that plain attention keeps outweigh all other activations."""
 KNOWN_CODE = ("transformers.", "torch.nn.", "hf_distill.")
-"""The last is the projectors, which are part of a student while it trains."""
+"""The last is the projectors, which are part of a student while it trains, and a sentence model's head."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,14 @@ class Shortcuts:
         self.model = model
         self.is_stock = _is_stock(model)
         self.anatomy = _anatomy(model) if self.is_stock else None
+        self.reads_first_token = self.anatomy is not None and type(model).__name__.endswith("ForSequenceClassification")
+
+    def can_skip(self, features: Iterable[str]) -> bool:
+        """Whether the last layer's other tokens count neither for the head nor for these features."""
+        last = str(getattr(getattr(self.model, "config", None), "num_hidden_layers", None))
+        return self.reads_first_token and not any(
+            kind == "module" or place == last for kind, _, place in (name.partition(".") for name in features)
+        )
 
     @contextmanager
     def taken(self, first_token_only: bool) -> Iterator[None]:
@@ -51,7 +59,7 @@ class Shortcuts:
             if self.anatomy is not None:
                 encoder = self.model.base_model
                 hooks.enter_context(encoder.register_forward_pre_hook(_expand_mask, with_kwargs=True))
-                if first_token_only:
+                if first_token_only and self.reads_first_token:
                     last = encoder.get_submodule(self.anatomy.layers)[-1]
                     if self.anatomy.query is not None:
                         hooks.enter_context(_first_token_repeated(last.get_submodule(self.anatomy.query)))
@@ -78,7 +86,7 @@ def _is_stock(model: Any) -> bool:
     stock = all(type(each).__module__.startswith(KNOWN_CODE) for each in model.modules())
     # Accelerate replaces the whole model's `forward`, for mixed precision.
     patched = any("forward" in vars(each) for each in model.modules() if each is not model)
-    return stock and not patched and type(model).__name__.endswith("ForSequenceClassification")
+    return stock and not patched and type(model).__module__.startswith("transformers.")
 
 
 def _anatomy(model: Any) -> Anatomy | None:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_distill.losses.features import feature_mse
+from hf_distill.features.capture import HIDDEN
+from hf_distill.losses import FEATURE_LOSSES, OUTPUT_LOSSES
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.models import autocast
 from hf_distill.tasks.base import Unit
-from hf_distill.teachers.base import HIDDEN
 from hf_distill.training.context import LossContext
+from hf_distill.training.mapping import feature_term
 from hf_distill.training.teaching import TeachingTrainer
 from hf_distill.training.terms import Term, TermMeans
 
@@ -25,7 +26,7 @@ class DistillationTrainer(TeachingTrainer):
         model: The student, as a model, a Hub id or a folder.
         args: A `DistillationArguments`.
         teacher_model: The same kinds as `model`, or a list of them. `None` trains on the labels alone.
-        teacher_processing_class: The teacher's tokenizer, or a list of them. Default: the one stored with it.
+        teacher_processing_class: The teacher's tokenizer or image processor, or a list. Default: the stored one.
         compute_loss_func: As in the Trainer; here it is the hard term.
 
     The other arguments are the Trainer's. To change the loss, override `soft_loss`, `hard_loss`, `hidden_loss` or
@@ -33,8 +34,8 @@ class DistillationTrainer(TeachingTrainer):
     """
 
     def soft_loss(self, context: LossContext) -> Tensor:
-        """T² · KL(teacher ‖ student) for each example."""
-        return self.task.soft_loss(context.student, context.teacher, self.args.temperature)
+        """For classes, by default, T² · KL(teacher ‖ student) for each example or token."""
+        return self.named_loss(self.args.soft_loss or self.task.soft_losses[0], context)
 
     def hard_loss(self, context: LossContext) -> Tensor:
         """The task's own loss for each label. It is also `eval_loss`."""
@@ -43,38 +44,54 @@ class DistillationTrainer(TeachingTrainer):
                 context.student, context.batch, self.args.label_smoothing_factor, self.class_weights
             )
         # Given this batch's own count, the function returns a mean whether or not it uses the count.
-        labelled = context.masks["label"]
-        labels = context.batch[self.label_names[0]].masked_fill(~labelled, NO_LABEL)
+        labelled, labels = context.masks["label"], self.task.labels(context.batch)
+        labels = labels.masked_fill(~labelled, NO_LABEL) if labels.shape == labelled.shape else labels
         mean = self.hard_loss_func(context.student, labels, num_items_in_batch=labelled.sum().clamp(min=1))
         return (mean if labelled.any() else 0 * context.student[self.task.output_names[0]].sum()).expand(labelled.shape)
 
     def hidden_loss(self, context: LossContext) -> Tensor:
-        """The squared error for each token, averaged over features and over the mapped layers."""
-        errors = [pair.weight * feature_mse(pair.student, pair.teacher) for pair in context.layer_pairs]
-        return torch.stack(errors).sum(0)
+        """By default the squared error for each token, averaged over features and over the mapped layers."""
+        return self.named_loss(self.args.hidden_loss, context)
 
     def extra_losses(self, context: LossContext) -> Mapping[str, Tensor]:
         """Further terms, by name. Each has weight 1 and a value for each example, unless `terms` says otherwise."""
         return {}
 
+    def named_loss(self, name: str, context: LossContext) -> Tensor:
+        """Any loss of docs/losses.md, for each of its units."""
+        if name in FEATURE_LOSSES:
+            values = feature_term(FEATURE_LOSSES[name], context)
+            return values if FEATURE_LOSSES[name].unit == "token" else self.task.by_example(values, context.batch)
+        known = {"temperature": context.temperature, "mask": context.masks[self.task.soft_unit]}
+        values = self.task.soft_loss(OUTPUT_LOSSES[name], context.student, context.teacher, context.batch, **known)
+        return context.teacher.where_aligned(values) if self.task.soft_unit == "token" else values
+
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        alpha, hidden_weight = (self.args.alpha, self.args.hidden_weight) if self.teachers.models else (0.0, 0.0)
-        labelled = all(name in inputs for name in self.label_names)
-        context = self.run_models(model, inputs, hidden_states=hidden_weight > 0 or self._subclass_may_read(HIDDEN))
-        mean = TermMeans(self._term, context.masks, divisors=num_items_in_batch)
+        weights = self.objective.weights()  # alpha, 1 - alpha and hidden_weight, as scheduled
+        context = self.run_models(model, inputs, mapped=True, hidden_states=self._subclass_may_read(HIDDEN))
+        terms = TermMeans(self._term, context.masks, divisors=num_items_in_batch)
 
         with autocast(self.args.device, torch.float32):
-            soft = mean("soft", self.soft_loss(context)) if alpha > 0 else 0
-            hard = mean("hard", self.hard_loss(context)) if alpha < 1 and labelled else 0
-            hidden = mean("hidden", self.hidden_loss(context)) if hidden_weight > 0 else 0
-            extras = [self._term(name).weight * mean(name, each) for name, each in self.extra_losses(context).items()]
-        loss = alpha * soft + (1 - alpha) * hard + hidden_weight * hidden + sum(extras)
+            if "soft" in weights:
+                terms.add("soft", self.soft_loss(context))
+            if "hard" in weights and all(name in inputs for name in self.label_names):
+                terms.add("hard", self.hard_loss(context))
+            if "hidden" in weights:
+                terms.add("hidden", self.hidden_loss(context))
+            for name in self.objective.named:
+                terms.add(name, self.named_loss(name, context))
+            extras = self.extra_losses(context)
+            for name, values in extras.items():
+                terms.add(name, values)
+        weights |= self.objective.extra_weights({name: self._term(name).weight for name in extras})
+        weights = self.balance.balanced(weights)
+        loss = sum(weights[name] * mean for name, mean in terms.by_name.items())
 
-        self.finite_check.add(loss, mean.by_name, context.step)
-        if mean.in_training_step:
-            self.record_terms(mean.by_name)
+        self.finite_check.add(loss, terms.by_name, context.step)
+        if terms.in_training_step:
+            self.record_terms(terms.by_name, weights)
         return (loss, context.student) if return_outputs else loss
 
     @torch.no_grad()
@@ -83,22 +100,24 @@ class DistillationTrainer(TeachingTrainer):
     ) -> tuple[Any, Any, Any]:
         """The student alone. Its loss is the hard term, so that runs with other weights can be compared by it."""
         batch = self._prepare_inputs(self.mark_real_rows(inputs))
-        context = self.run_models(model, batch, hidden_states=self._subclass_may_read(HIDDEN))
+        context = self.run_models(model, batch, mapped=False, hidden_states=self._subclass_may_read(HIDDEN))
         loss = labels = None
         if all(name in batch for name in self.label_names):
-            loss = TermMeans(self._term, context.masks)("hard", self.hard_loss(context))
+            loss = TermMeans(self._term, context.masks).add("hard", self.hard_loss(context))
             self.record_eval_loss(loss, count=context.masks[self._term("hard").unit].sum())
-            labels = _unwrap([batch[name] for name in self.label_names])
+            labels = _unwrap(self.task.reported_labels(context.batch))
         if prediction_loss_only:
             return loss, None, None
-        return loss, _unwrap([context.student[name].float() for name in self.task.output_names]), labels
+        return loss, _unwrap(self.task.predictions(context.student, context.batch)), labels
 
     def reads_are_known(self) -> bool:
         own_loss = type(self).compute_loss is not DistillationTrainer.compute_loss or self.hard_loss_func is not None
         return not (own_loss or self._subclass_may_read(HIDDEN))
 
     def _term(self, name: str) -> Term:
-        units: dict[str, Unit] = {"soft": self.task.soft_unit, "hard": "label", "hidden": "token"}
+        units: dict[str, Unit] = dict.fromkeys(("soft", *self.objective.named), self.task.soft_unit)
+        units |= {each: FEATURE_LOSSES[each].unit for each in self.objective.named if each in FEATURE_LOSSES}
+        units |= {"hard": "label", "hidden": FEATURE_LOSSES[self.args.hidden_loss].unit}
         return self.terms.get(name) or Term(units.get(name, "example"))
 
     def _subclass_may_read(self, output: str) -> bool:

@@ -1,15 +1,12 @@
 """Choosing the columns that hold the texts and the labels."""
 
-import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from hf_distill.data.cells import as_number, is_blank, is_file, is_list, split_names
 from hf_distill.data.table import LABEL_NAMES, TEXT_NAMES, Row, Table
 from hf_distill.errors import DistillError, listed
-from hf_distill.limits import check_text
-from hf_distill.texts import Text
 
 PAIR_NAMES = (
     ("text", "textpair"),
@@ -24,24 +21,6 @@ IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)|column \d+|unnamed: \d+|
 NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/T]*")
 
 
-@dataclass(frozen=True)
-class Columns:
-    texts: tuple[str, ...]
-    label: str | None = None
-
-    def text(self, row: Row) -> Text:
-        first, *second = (_as_string(row.get(column)) for column in self.texts)
-        return (first, second[0]) if second else first
-
-    def __str__(self) -> str:
-        labels = f"labels from {self.label!r}" if self.label else "no labels"
-        return f"texts from {' and '.join(map(repr, self.texts))}, {labels}"
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
-
-
 def is_header_again(row: Row) -> bool:
     """As where two exports were joined into one file."""
     return len(row) > 1 and all(isinstance(cell, str) and cell.strip() == column for column, cell in row.items())
@@ -52,14 +31,14 @@ def find_texts(table: Table, text: str | None, pair: str | None, label: str | No
     second = (named_column(table, pair, "text_pair_column"),) if pair else ()
     if text:
         return (named_column(table, text, "text_column"), *second)
-    known = {_plain(column): column for column in table.columns if column not in (label, *second)}
+    known = {plain(column): column for column in table.columns if column not in (label, *second)}
     if not second and (pairs := [names for names in PAIR_NAMES if known.keys() >= set(names)]):
         return tuple(known[name] for name in pairs[0])
     candidates = [known[name] for name in TEXT_NAMES if name in known]
     if not candidates:
         rows = table.peek()
         others = [column for name, column in known.items() if name not in LABEL_NAMES]
-        candidates = [column for column in _informative(others) if _holds_words(rows, column)]
+        candidates = [column for column in informative(others) if _holds_words(rows, column)]
         if len(candidates) > 1:
             candidates = [column for column in candidates if not _repeats(rows, column)]
     if len(candidates) != 1:
@@ -70,24 +49,65 @@ def find_texts(table: Table, text: str | None, pair: str | None, label: str | No
     return (candidates[0], *second)
 
 
-def find_label(tables: Sequence[Table], texts: Sequence[str], label: str | None) -> str | None:
-    """The column of labels in the first table that has one. Texts to learn from may come without, and tests with."""
+def find_label(
+    tables: Sequence[Table],
+    texts: Sequence[str],
+    label: str | None,
+    names: Sequence[str] = (),
+    fits: Callable[[Any], bool] | None = None,
+) -> str | None:
+    """The column of labels in the first table that has one. Texts to learn from may come without, and tests with.
+
+    Labels that are no classes have their own likely `names`, and a test that their cells pass.
+    """
     if label:
         return named_column(
             next((each for each in tables if matching_column(each, label)), tables[0]), label, "label_column"
         )
     for table in tables:
-        if others := _informative(column for column in table.columns if _plain(column) not in map(_plain, texts)):
-            return _choose_label(table, others)
+        others = informative(column for column in table.columns if plain(column) not in map(plain, texts))
+        others = [column for column in others if not holds(table, column, is_file)]
+        if fits is not None:
+            others = [column for column in others if holds(table, column, fits)]
+        if others:
+            return first_named(others, names) or _choose_label(table, others, by_name_alone=fits is not None)
     return None
 
 
-def _choose_label(table: Table, others: Sequence[str]) -> str:
+def first_named(columns: Iterable[str], names: Sequence[str]) -> str | None:
+    known = {plain(column): column for column in columns}
+    return next((known[name] for name in names if name in known), None)
+
+
+def cells(table: Table, column: str) -> list[Any]:
+    """The first few that are not empty."""
+    return [row[column] for row in table.peek() if not (is_blank(row.get(column)) or is_header_again(row))]
+
+
+def holds(table: Table, column: str, fits: Callable[[Any], bool]) -> bool:
+    """Whether most cells pass the test. A stray one is better refused by its row than taken for another kind."""
+    found = cells(table, column)
+    return sum(map(fits, found)) > len(found) / 2
+
+
+def holds_several(table: Table, column: str) -> bool:
+    """Lists of labels. Names with commas between them count if each also stands alone, as a class may have a comma."""
+    split = [split_names(cell) for cell in cells(table, column) if isinstance(cell, str)]
+    alone = {names[0] for names in split if len(names) == 1}
+    return holds(table, column, is_list) or any(len(names) > 1 and alone >= {*names} for names in split)
+
+
+def has_fractions(table: Table, column: str) -> bool:
+    numbers = list(map(as_number, cells(table, column)))
+    return None not in numbers and any(number and number % 1 for number in numbers)
+
+
+def _choose_label(table: Table, others: Sequence[str], by_name_alone: bool) -> str:
     rows = table.peek()
     candidates = (
-        [column for column in others if _plain(column) == "label"]
-        or [column for column in others if _plain(column) in LABEL_NAMES or column in table.class_names]
-        or [column for column in others if _repeats(rows, column)]
+        [column for column in others if plain(column) == "label"]
+        or [column for column in others if plain(column) in LABEL_NAMES or column in table.class_names]
+        or [column for column in others if by_name_alone or _repeats(rows, column)]
     )
     if len(candidates) != 1:
         raise DistillError(
@@ -104,7 +124,7 @@ def _choose_label(table: Table, others: Sequence[str]) -> str:
 
 def matching_column(table: Table, name: str) -> str | None:
     """The column of this name. Case, spaces and punctuation are ignored where that leaves one match."""
-    matches = [column for column in table.columns if name and _plain(column) == _plain(name)]
+    matches = [column for column in table.columns if name and plain(column) == plain(name)]
     return name if name in table.columns else matches[0] if len(matches) == 1 else None
 
 
@@ -114,11 +134,11 @@ def named_column(table: Table, name: str, setting: str) -> str:
     return column
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _informative(columns: Iterable[str]) -> list[str]:
+def informative(columns: Iterable[str]) -> list[str]:
     return [column for column in columns if not IDENTIFIER.fullmatch(column)]
 
 
@@ -129,11 +149,3 @@ def _holds_words(rows: Sequence[Row], column: str) -> bool:
 def _repeats(rows: Sequence[Row], column: str) -> bool:
     values = [str(value) for row in rows if not is_blank(value := row.get(column))]
     return bool(values) and len(set(values)) <= len(values) / 2
-
-
-def _as_string(value: Any) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise DistillError(
-            f"A text is a {type(value).__name__}: {repr(value)[:60]}. Set --text_column to a column of text."
-        )
-    return "" if is_blank(value) else check_text(str(value)).strip()

@@ -1,116 +1,114 @@
-"""The texts and labels of each split, read from their tables."""
+"""The inputs and labels of each split, read from their tables as the task says."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from hf_distill.data.columns import (
-    Columns,
-    find_label,
-    find_texts,
-    is_blank,
-    is_header_again,
-    matching_column,
-    named_column,
-)
+from hf_distill.data.cells import is_blank
+from hf_distill.data.columns import is_header_again, matching_column
+from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
-from hf_distill.data.sources import SPLITS, find_tables
-from hf_distill.data.table import ReadOptions, Table
-from hf_distill.errors import DistillError
+from hf_distill.data.sources import SPLITS
+from hf_distill.data.table import Table
+from hf_distill.errors import DistillError, listed
 from hf_distill.limits import CLASSES
-from hf_distill.losses.logits import NO_LABEL
-from hf_distill.texts import Text
+from hf_distill.texts import Input
+
+if TYPE_CHECKING:
+    from hf_distill.tasks.base import Task
 
 NO_LABEL_COLUMN = "none"
-NO_LABELS = {"-100", "-100.0", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
-"""Our own mark, and what a spreadsheet shows where a formula found no label."""
+
+
+@dataclass(frozen=True)
+class Named:
+    """The columns that the user has named."""
+
+    text: str | None = None
+    pair: str | None = None
+    label: str | None = None
 
 
 @dataclass
 class Corpus:
     columns: Columns
+    label_columns: tuple[str, ...]
     class_names: list[str] | None
-    """The names of a `ClassLabel` column, in its order."""
-    ignored: list[str]
-    """The files or splits that are none of train, validation and test."""
+    """The classes that the data declares, in its order."""
     splits: dict[str, Rows] = field(default_factory=dict)
     spellings: dict[str, int] = field(default_factory=dict)
-    """Each label as it is written, and the number that stands for it in `splits`."""
+    """Each class as it is written, and the number that stands for it in `splits`."""
+    counts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     skipped: Counter[str] = field(default_factory=Counter)
 
+    def number(self, split: str, spelling: str) -> int:
+        self.counts[split][spelling] += 1
+        number = self.spellings.setdefault(spelling, len(self.spellings))
+        if number >= CLASSES:
+            raise DistillError(
+                f"The column {listed(self.label_columns)} has more than the limit of {CLASSES:,} different labels. "
+                "Check that --label_column names the classes."
+            )
+        return number
+
     def label_counts(self, *splits: str) -> Counter[str]:
-        labels = np.concatenate([self.splits[name].labels for name in splits or self.splits])
-        counts = np.bincount(labels[labels != NO_LABEL], minlength=len(self.spellings))
-        return +Counter(dict(zip(self.spellings, counts.tolist())))
+        return sum((self.counts[name] for name in splits or self.splits), Counter())
 
     def summary(self) -> str:
+        labels = f"labels from {listed(self.label_columns)}" if self.label_columns else "no labels"
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
-        return f"Read {sum(map(len, self.splits.values())):,} rows: {self.columns}{skipped}."
+        return f"Read {sum(map(len, self.splits.values())):,} rows: {self.columns}, {labels}{skipped}."
+
+
+def in_order(tables: Mapping[str, Sequence[Table]], needed: str) -> list[Table]:
+    """Every table, those of the `needed` split first."""
+    every = [table for split in dict.fromkeys((needed, *SPLITS)) for table in tables.get(split, ())]
+    if not every[0].peek():
+        raise DistillError(f"{every[0].name} has no rows. Add texts to it.")
+    return every
+
+
+def find_columns(task: "Task", tables: Sequence[Table], named: Named) -> tuple[Columns, tuple[str, ...]]:
+    """The columns of the inputs, and those of the labels."""
+    columns = task.columns.find(tables[0], named.text, named.pair, named.label)
+    return columns, () if named.label == NO_LABEL_COLUMN else task.find_labels(tables, columns.texts, named.label)
 
 
 def read_corpus(
-    data: Any,
-    scratch: Path,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    dataset_config: str | None = None,
-    options: ReadOptions = ReadOptions(),  # noqa: B008
-    needed: str = "train",
-    like: Columns | None = None,
+    tables: Mapping[str, Sequence[Table]], task: "Task", scratch: Path, named: Named, needed: str = "train"
 ) -> Corpus:
-    """Read `data` into `scratch`, a folder that must outlive the corpus.
-
-    A lone table is the `needed` split. One that has the text columns of `like` is read by those.
-    """
-    tables, ignored = find_tables(data, dataset_config, options, needed)
-    first = tables[needed][0]
-    if not first.peek():
-        raise DistillError(f"{first.name} has no rows. Add texts to it.")
-    known = like is not None and all(matching_column(first, name) for name in like.texts)
-    texts = like.texts if like and known else find_texts(first, text_column, text_pair_column, label_column)
-    every = [table for split in SPLITS for table in tables.get(split, ())]
-    label = None if label_column == NO_LABEL_COLUMN else find_label(every, texts, label_column)
-    class_names = next((table.class_names[label] for table in every if label in table.class_names), None)
-    corpus = Corpus(Columns(texts, label), class_names, ignored)
+    """Read the tables into `scratch`, a folder that must outlive the corpus."""
+    every = in_order(tables, needed)
+    columns, labels = find_columns(task, every, named)
+    corpus = Corpus(columns, labels, task.declared_classes(every, labels))
     for split, parts in tables.items():
-        corpus.splits[split] = Rows.write(_examples(parts, corpus), len(texts) == 2, scratch)
+        corpus.splits[split] = Rows.write(_examples(parts, task, corpus, split), scratch, task.identity)
     if not len(corpus.splits[needed]):
-        raise DistillError(f"The column {texts[0]!r} of {first.name} is empty. Name the texts with --text_column.")
+        raise DistillError(
+            f"The column {columns.texts[0]!r} of {every[0].name} is empty. Name the texts with --text_column."
+        )
     return corpus
 
 
-def _examples(tables: Sequence[Table], corpus: Corpus) -> Iterator[tuple[Text, int]]:
+def _examples(tables: Sequence[Table], task: "Task", corpus: Corpus, split: str) -> Iterator[tuple[Input, Any]]:
     for table in tables:
-        columns = Columns(tuple(named_column(table, name, "text_column") for name in corpus.columns.texts))
-        column = matching_column(table, corpus.columns.label or "") or ""  # a split without it has no labels
+        columns = task.columns_in(table, corpus.columns)
+        # A split without these columns has no labels.
+        labels = tuple(matching_column(table, name) or "" for name in corpus.label_columns)
+        example = task.reader(table, columns, labels, partial(corpus.number, split))
         if table.above_header:
             corpus.skipped["above the header"] += table.above_header
-        for row in table.rows:
+        for position, row in enumerate(table.rows, 1):
             if is_header_again(row):
                 corpus.skipped["repeating the header"] += 1
                 continue
-            if not any(text := columns.text(row)):
-                corpus.skipped["empty" if all(map(is_blank, row.values())) else "without text"] += 1
-                continue
-            label = _label(row.get(column), table.class_names.get(column))
-            yield text, NO_LABEL if label is None else corpus.spellings.setdefault(label, len(corpus.spellings))
-            if len(corpus.spellings) > CLASSES:
-                raise DistillError(
-                    f"The column {column!r} of {table.name} has more than the limit of {CLASSES:,} different labels. "
-                    "Check that --label_column names the classes."
-                )
-
-
-def _label(value: Any, class_names: list[str] | None) -> str | None:
-    if isinstance(value, list | dict):
-        raise DistillError(f"A label is {repr(value)[:60]}. Give each text one class: multi-label is not supported.")
-    if is_blank(value):
-        return None
-    if class_names is not None:
-        return class_names[int(value)] if value >= 0 else None  # the Hub hides a test set's labels as -1
-    return None if str(value).strip() in NO_LABELS else str(value)
+            try:
+                if any(value := columns.read(row)):
+                    yield example(row, value)
+                else:
+                    corpus.skipped["empty" if all(map(is_blank, row.values())) else "without text"] += 1
+            except DistillError as error:
+                raise DistillError(f"{table.name}, data row {position}: {error}") from error

@@ -9,6 +9,7 @@ from typing import Any
 import datasets
 
 from hf_distill.data.readers import READERS, read_table
+from hf_distill.data.readers.images import has_images
 from hf_distill.data.table import ReadOptions, Table
 from hf_distill.errors import DistillError, first_line, listed
 
@@ -49,7 +50,11 @@ def _folder(folder: Path, options: ReadOptions, needed: str) -> Found:
         if path.suffix.lower() in READERS:
             name = re.sub(r"-\d+-of-\d+.*", "", path.stem.lower())
             files.setdefault(SPLIT_NAMES.get(name, ""), []).append(path)
+        elif path.is_dir() and path.name.lower() in SPLIT_NAMES and has_images(path):
+            files.setdefault(SPLIT_NAMES[path.name.lower()], []).append(path)
     ignored = [path.name for path in files.pop("", [])]
+    if not files and has_images(folder):
+        files[needed] = [folder]
     if needed not in files:
         raise DistillError(
             f"The folder {str(folder)!r} has no {needed} file. Name its files train, validation and test, "
@@ -74,10 +79,13 @@ def _download(name: str, config: str | None) -> Any:
 def _in_memory(data: Any, split: str) -> Table:
     name = f"the {split} data"
     if isinstance(data, datasets.Dataset):
-        data = data.remove_columns(
-            [column for column, kind in data.features.items() if hasattr(kind, "decode")]
-        )  # media
-        classes = {column: kind.names for column, kind in data.features.items() if hasattr(kind, "names")}
+        for column, kind in data.features.items():
+            if isinstance(kind, datasets.Image):
+                data = data.cast_column(column, datasets.Image(decode=False))
+            elif hasattr(kind, "decode"):  # sound and film
+                data = data.remove_columns(column)
+        kinds = {column: getattr(kind, "feature", kind) for column, kind in data.features.items()}
+        classes = {column: kind.names for column, kind in kinds.items() if hasattr(kind, "names")}
         return Table(name, data.column_names, iter(data.with_format(None)), classes)
     if not hasattr(data, "to_dict") or not hasattr(data, "notna"):
         raise DistillError(f"data is a {type(data).__name__}. Give a path, a Hub id, a Dataset or a DataFrame.")

@@ -40,7 +40,8 @@ def complete_splits(given: Mapping[str, Rows]) -> Splits:
     buckets = (rows.keys % np.uint64(BUCKETS)).astype(np.uint8)
     drawn = np.isin(buckets, list(missing.values()))
     scored = rows.labelled if labelled else np.ones(len(rows), bool)  # a row without a label is of more use in training
-    classes = (rows.labels.clip(min=-1) + 1).astype(np.int16)  # 0 for no label
+    # 0 for no label. Labels that are no single class all count as one.
+    classes = (rows.labelled if rows.labels.dtype == object else rows.labels.clip(min=-1) + 1).astype(np.int16)
     sizes = np.bincount(classes)
     rare = (sizes < RARE_CLASS_ROWS) | (np.bincount(classes[~drawn], minlength=len(sizes)) == 0)
     held_out = drawn.copy()  # among the drawn rows only, since `isin` takes several times the memory of its input

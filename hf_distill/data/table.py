@@ -31,8 +31,10 @@ class Table:
     columns: list[str]
     rows: Iterator[Row]
     class_names: dict[str, list[str]] = field(default_factory=dict)
-    """For each `ClassLabel` column, the names that its integers stand for."""
+    """For each column of a `ClassLabel` or a list of them, the names that its integers stand for."""
     above_header: int = 0
+    folder: Path = Path()
+    """What the paths in its cells start from."""
 
     def peek(self) -> list[Row]:
         """The first rows, which stay in the stream."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_distill.atomic import writing
+from hf_distill.data.cells import is_file
 from hf_distill.data.table import Row
 from hf_distill.errors import DistillError
 
@@ -40,13 +41,18 @@ def write_rows(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
 
 
 def json_line(row: Row) -> str:
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
-    }
-    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+    return json.dumps({key: _writable(value) for key, value in row.items()}, ensure_ascii=False, default=str) + "\n"
+
+
+def _writable(value: Any) -> Any:
+    """An image that its row holds is written as its name."""
+    if is_file(value):
+        return value.get("path") if isinstance(value, dict) else None
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _cell(value: Any) -> str:
+    value = _writable(value)
     text = (
         ""
         if value is None

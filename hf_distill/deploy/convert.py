@@ -1,27 +1,29 @@
 """From a PyTorch model to its two graphs: export, rewrite, quantize."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from hf_distill.compat import EXPORT_BACKEND
+from hf_distill.deploy import with_torch
+from hf_distill.deploy.convolutions import ROWS_CALIBRATED, calibrated, is_convolutional, shrink_kernels
 from hf_distill.deploy.graph import publish_graph, save_beside, save_draft
 from hf_distill.deploy.optimize import PORTABLE, Optimizer, for_the_cpu
-from hf_distill.deploy.precision import ROWS_SCORED, Validation, spare_sensitive_operators
+from hf_distill.deploy.precision import spare_sensitive_operators
 from hf_distill.deploy.rewrites.tables import quantize_tables
-from hf_distill.deploy.verify import BATCHES, refusal
+from hf_distill.deploy.validation import Validation
+from hf_distill.deploy.verify import reference_feeds, refusal
 from hf_distill.errors import DistillError, first_line
-from hf_distill.models import input_names, length_limit, only
+from hf_distill.inference import TorchPredictor
+from hf_distill.models import input_names, only
 from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, ONNX_FOLDER
-from hf_distill.serving.samples import SAMPLE_TEXTS
-from hf_distill.tasks import task_of
-from hf_distill.texts import Text
+
+TRACED_ROWS, TRACED_TOKENS = 3, 11
 
 
 def export_backend() -> Any:
@@ -34,39 +36,47 @@ def export_backend() -> Any:
         ) from error
 
 
-def write_graphs(
-    model: Any, tokenizer: Any, max_length: int, validation: Sequence[tuple[Text, int]], staging: Path
-) -> dict[str, Any]:
+def write_graphs(source: TorchPredictor, validation: Validation | None, staging: Path) -> dict[str, Any]:
     """Write both graphs under `staging`, and return what the manifest records of them."""
-
-    def encode(texts: Sequence[Text], length: int = max_length, kind: str = "np") -> Any:
-        return tokenizer(list(texts), padding=True, truncation=True, max_length=length, return_tensors=kind)
-
-    backend, drafts = export_backend(), staging / "drafts"
+    model, task, decoder, drafts = source.model, source.task, source.decoder, staging / "drafts"
+    backend = export_backend() if task.exported_as and hasattr(model, "save_pretrained") else with_torch
     for folder in (drafts, staging / ONNX_FOLDER):
         folder.mkdir()
-    sample = only(encode(SAMPLE_TEXTS[:3], length_limit(model, tokenizer, 11), "pt"), input_names(model))
+    traced = task.checked_batches(decoder)[0][:TRACED_ROWS]
+    length = min(TRACED_TOKENS, decoder.settings.get("max_length", TRACED_TOKENS))
+    sample = only(source.tensors(task.processed(source.processor, traced, length)), input_names(model))
     with _converting(model):
-        unchanged = save_draft(backend.export(model, sample, task_of(model, "model"), drafts), drafts)
+        unchanged = save_draft(backend.export(source, sample, drafts), drafts)
     try:
-        optimize = Optimizer(unchanged, [encode(texts) for texts in BATCHES])
+        optimize = Optimizer(unchanged, reference_feeds(source), decoder.output_names)
     except DistillError as error:
         raise refusal(model, str(error)) from error
     fp32, portable = optimize(PORTABLE)
-    exact, tuned = optimize(for_the_cpu(getattr(model.config, "num_attention_heads", 1)))
+    exact, tuned = optimize(for_the_cpu(getattr(getattr(model, "config", None), "num_attention_heads", 1)))
     record: dict[str, Any] = {"rewrites": {"fp32": portable, "int8": tuned}}
 
-    with_tables = ir.load(exact)
-    quantize_tables(with_tables)
+    smaller = ir.load(exact)
+    quantize_tables(smaller)
+    shrink_kernels(smaller)
     with _converting(model):
-        int8 = save_draft(backend.quantize(save_beside(with_tables, exact), model, sample), drafts)
-    if validation:
-        rows = [validation[row] for row in np.random.default_rng(0).permutation(len(validation))[:ROWS_SCORED]]
-        held_out = Validation([encode([text]) for text, _ in rows], np.array([label for _, label in rows]))
-        int8, record["validation"] = spare_sensitive_operators(exact, int8, held_out)
+        int8 = save_draft(backend.quantize(save_beside(smaller, exact), model, sample), drafts)
+    if validation is not None:
+        int8, record["validation"] = _validated(exact, int8, validation, model)
     publish_graph(fp32, staging / FP32_FILE)
     publish_graph(int8, staging / INT8_FILE)
     return record
+
+
+def _validated(exact: Path, int8: Path, validation: Validation, model: Any) -> tuple[Path, dict[str, Any]]:
+    """The fastest graph that loses little enough. The decoder gets its thresholds on the way."""
+    expected = validation.outputs(exact)
+    validation.judge(exact).calibrate(expected, validation.examples.gold)
+    if is_convolutional(ir.load(exact)):
+        with _converting(model):
+            whole = calibrated(exact, validation.feeds(ROWS_CALIBRATED))
+        if validation.allows(lost := validation.points_lost(expected, whole)):
+            return whole, {"rows": len(expected), "points_lost": lost, "calibrated": True}
+    return spare_sensitive_operators(exact, int8, validation, expected)
 
 
 @contextmanager

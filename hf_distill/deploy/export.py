@@ -1,31 +1,26 @@
-"""`export_onnx`: from a transformers folder to verified fp32 and int8 ONNX files."""
+"""`export_onnx`: from a model's folder to verified fp32 and int8 ONNX files."""
 
 import copy
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import xxhash
+from torch import nn
 
-from hf_distill.classes import class_names
+from hf_distill import sentences
 from hf_distill.console import quiet_libraries
 from hf_distill.deploy.convert import write_graphs
+from hf_distill.deploy.validation import Examples, read_validation
 from hf_distill.deploy.verify import verify
 from hf_distill.errors import DistillError, listed
+from hf_distill.heads import Head
 from hf_distill.hub.card import write_card
-from hf_distill.losses.logits import NO_LABEL
-from hf_distill.models import (
-    WEIGHT_FILES,
-    can_serve,
-    length_limit,
-    load_model,
-    load_tokenizer,
-    trusting_remote_code,
-    untrained_weights,
-)
+from hf_distill.inference import TorchPredictor
+from hf_distill.models import WEIGHT_FILES, trusting_remote_code, with_saved_weights
 from hf_distill.serving.manifest import (
     EXPORTED_FILES,
     FP32_FILE,
@@ -35,29 +30,32 @@ from hf_distill.serving.manifest import (
     read_manifest,
     write_manifest,
 )
-from hf_distill.serving.predictor import Input, as_text
-from hf_distill.tasks import DEFAULT_TASK, task_of
-from hf_distill.texts import Text
+from hf_distill.tasks import check_fit, task_named, task_of
+from hf_distill.tasks.base import Task
 
 
 def export_onnx(
     model: str | os.PathLike[str],
     output_dir: str | os.PathLike[str] | None = None,
     *,
+    task: str | None = None,
+    module: nn.Module | None = None,
     max_length: int | None = None,
-    validation_texts: Sequence[Input] = (),
-    validation_labels: Sequence[str | int | None] | None = None,
+    validation_texts: Sequence[Any] | Examples = (),
+    validation_labels: Sequence[Any] | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> Path:
     """Write `onnx/model.onnx`, `onnx/model_quantized.onnx` and all else that `Predictor` needs.
 
     Args:
-        model: A transformers folder, or a Hub id.
+        model: A model's folder, or a Hub id.
         output_dir: Where to write. Default: the model's own folder.
+        task: Default: the one that the model was trained for, or that its head is built for.
+        module: For a student that is a plain `nn.Module`: one of its class. The weights are the folder's.
         max_length: Tokens that `Predictor` keeps of each text. Default: as in training, or the model's limit.
-        validation_texts: Texts or pairs on which int8 may cost 0.5 points. Past that, sensitive operators stay float.
-        validation_labels: Their classes, by name or number. A text without one is judged by the fp32 model's answer.
+        validation_texts: Inputs on which int8 may cost 0.5 points. Past that, sensitive operators stay float.
+        validation_labels: Their labels, as a data file has them. Without, the fp32 model's answers are the measure.
         overwrite: Replace an earlier export.
         trust_remote_code: Let the model run code of its own.
 
@@ -75,27 +73,27 @@ def export_onnx(
         raise DistillError(f"{folder} holds another model's weights. Export to a folder of its own.")
 
     with quiet_libraries(), trusting_remote_code(trust_remote_code):
-        network, tokenizer = _load(model)
-        pristine = copy.deepcopy(tokenizer)  # one that has been used saves its last truncation
-        manifest = read_manifest(folder)
-        serving = _serving_settings(
-            network, tokenizer, max_length, read_manifest(Path(model)) if elsewhere else manifest
-        )
-        validation = _validation_rows(validation_texts, validation_labels, serving["labels"])
+        source = _load(model, task, module, max_length)
+        pristine = copy.deepcopy(source.processor)  # one that has been used saves its last truncation
+        manifest, definition = read_manifest(folder), source.task.definition(pristine)
+        validation = read_validation(source, validation_texts, validation_labels)
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
             staging = Path(temporary)
-            serving |= write_graphs(network, tokenizer, serving["max_length"], validation, staging)
-            pristine.backend_tokenizer.save(str(staging / TOKENIZER_FILE))
+            record = write_graphs(source, validation, staging)
+            serving = source.decoder.settings | record
+            if definition is not None:
+                (staging / TOKENIZER_FILE).write_text(definition, encoding="utf-8")
+                serving["tokenizer"] = TOKENIZER_FILE
             write_manifest(staging, {"serving": serving})
-            verify(staging, network, tokenizer)
+            verify(staging, source)
             # tokenizer_config.json can override tokenizer.json, and only then does serving need a file of its own.
             if not elsewhere and _same_tokenizer(staging / TOKENIZER_FILE, folder / "tokenizer.json"):
                 (staging / TOKENIZER_FILE).unlink()
                 serving["tokenizer"] = "tokenizer.json"
             _move_export(staging, folder)
-        if elsewhere:  # Optimum loads the graphs through these
-            network.config.save_pretrained(folder)
+        if elsewhere and module is None:  # Optimum loads the graphs through these
+            source.model.config.save_pretrained(folder)
             pristine.save_pretrained(folder)
     write_manifest(folder, manifest | {"serving": serving | {"exported_from": _source_fingerprint(folder)}})
     if "teachers" in manifest:
@@ -103,9 +101,17 @@ def export_onnx(
     return folder
 
 
-def recorded_length(model: Any) -> int | None:
-    """The most tokens that a model was exported or trained to read, if its folder says."""
-    record = read_manifest(Path(model.name_or_path)) if model.name_or_path else {}
+def exported_task(source: str | os.PathLike[str], name: str | None, trust_remote_code: bool = False) -> Task:
+    with trusting_remote_code(trust_remote_code):
+        return (
+            task_named(named)
+            if (named := name or read_manifest(Path(source)).get("task"))
+            else task_of([Head.of(source)])
+        )
+
+
+def recorded_length(record: Mapping[str, Any]) -> int | None:
+    """The most tokens that a model was exported or trained to read, if its `distillation.json` says."""
     return record.get("serving", record.get("settings", {})).get("max_length")
 
 
@@ -127,48 +133,41 @@ def drop_stale_export(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _load(source: str | os.PathLike[str]) -> tuple[Any, Any]:
-    # Eager attention exports as the plain pattern that ONNX Runtime knows.
-    model = load_model(source, DEFAULT_TASK.model_class, attn_implementation="eager")
-    if missing := untrained_weights(model):
+def _load(
+    source: str | os.PathLike[str], task_name: str | None, module: nn.Module | None, max_length: int | None
+) -> TorchPredictor:
+    record, name = read_manifest(Path(source)), os.fspath(source)
+    if (kind := record.get("student", {}).get("module")) and module is None:
         raise DistillError(
-            f"{os.fspath(source)!r} lacks {listed(missing, most=4)}, so its predictions are random. "
-            "Export a model that was fine-tuned to classify texts."
+            f"{name!r} holds the weights of a {kind}. In Python, call export_onnx(..., module={kind}())."
         )
-    tokenizer = load_tokenizer(source)
-    if not can_serve(tokenizer):
+    task = exported_task(source, task_name)
+    if module is None:
+        # Eager attention exports as the plain pattern that ONNX Runtime knows.
+        model = task.load(source, attn_implementation="eager")
+        model.config.output_hidden_states = model.config.output_attentions = model.config.use_cache = False
+    else:
+        model = with_saved_weights(module, Path(source))
+    if missing := task.untrained(model):
         raise DistillError(
-            f"{os.fspath(source)!r} has no fast tokenizer with a padding token, which serving needs. "
-            "Save one there with `tokenizer.save_pretrained`."
+            f"{name!r} lacks {listed(missing, most=4)}, so its predictions are random. "
+            f"Export a model that was fine-tuned for the task {task.name}."
         )
-    model.config.output_hidden_states = model.config.output_attentions = model.config.use_cache = False
-    return model, tokenizer
-
-
-def _serving_settings(model: Any, tokenizer: Any, max_length: int | None, training: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "decoder": task_of(model, "model").name,
-        "labels": class_names(model),
-        "tokenizer": TOKENIZER_FILE,
-        "max_length": length_limit(model, tokenizer, max_length or recorded_length(model)),
-        "pairs": training.get("data", {}).get("pairs", False),
-        "truncation_side": tokenizer.truncation_side,
-        "padding_side": tokenizer.padding_side,
-        "pad_token_id": tokenizer.pad_token_id,
-        "segment_ids": "token_type_ids" in tokenizer.model_input_names,
-    }
-
-
-def _validation_rows(
-    texts: Sequence[Input], labels: Sequence[str | int | None] | None, classes: Sequence[str]
-) -> list[tuple[Text, int]]:
-    labels = [None] * len(texts) if labels is None else labels
-    if isinstance(texts, str) or len(labels) != len(texts):
-        raise DistillError("Give validation_texts as a list, and as many validation_labels or none.")
-    numbers = {None: NO_LABEL, NO_LABEL: NO_LABEL} | {key: n for n, name in enumerate(classes) for key in (n, name)}
-    if strays := {str(label) for label in labels if label not in numbers}:
-        raise DistillError(f"validation_labels holds {listed(sorted(strays))}. Use the classes {listed(classes)}.")
-    return [(as_text(text), numbers[label]) for text, label in zip(texts, labels)]
+    check_fit(task, Head.of(model), "model")
+    processor = task.load_processor(source)
+    if not task.can_serve(processor):
+        raise DistillError(
+            f"{name!r} has no {task.processor_needed}, which serving needs. Save one there with its `save_pretrained`."
+        )
+    labels = task.classes(model) or record.get("classes") or []
+    if task.has_classes and not labels:
+        raise DistillError(
+            f"Nothing in {name!r} names the module's classes. Train it with a teacher, or by `distill()`."
+        )
+    known = {"labels": labels, "pairs": record.get("data", {}).get("pairs", False)}
+    return TorchPredictor(
+        task, model, processor, task.decoder(model, processor, max_length or recorded_length(record), **known)
+    )
 
 
 def _move_export(staging: Path, folder: Path) -> None:
@@ -181,7 +180,7 @@ def _move_export(staging: Path, folder: Path) -> None:
 
 
 def _same_tokenizer(first: Path, second: Path) -> bool:
-    if not second.is_file():
+    if not (first.is_file() and second.is_file()):
         return False
     one, other = (json.loads(path.read_bytes()) | {"truncation": None, "padding": None} for path in (first, second))
     return bool(one == other)
@@ -189,7 +188,8 @@ def _same_tokenizer(first: Path, second: Path) -> bool:
 
 def _source_fingerprint(folder: Path) -> str:
     digest = xxhash.xxh3_128()
-    for path in sorted(path for pattern in ("config.json", *WEIGHT_FILES) for path in folder.glob(pattern)):
+    patterns = ("config.json", *WEIGHT_FILES, *sentences.FILES)
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with path.open("rb") as file:
             while chunk := file.read(1 << 24):
                 digest.update(chunk)

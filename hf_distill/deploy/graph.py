@@ -2,6 +2,7 @@
 
 import uuid
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +17,11 @@ PORTABLE_INT8 = {"per_channel": True, "reduce_range": True}
 
 SINGLE_FILE_BYTES = 1_900_000_000
 """Protocol buffers end at 2 GB."""
+
+
+def free_axes(sample: Any) -> dict[int, str]:
+    """An input's batch size, and a text's length. An image has its processor's size."""
+    return dict(enumerate(["batch", "tokens"][: 2 if sample.ndim == 2 else 1]))
 
 
 def save_draft(model: ir.Model, folder: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Applying our rewrites to an exported graph, each only if the graph still gives the same logits."""
+"""Applying our rewrites to an exported graph, each only if the graph still gives the same outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from hf_distill.deploy.graph import save_beside
 from hf_distill.deploy.rewrites.attention import fuse_attention
 from hf_distill.deploy.rewrites.first_token import keep_first_token
 from hf_distill.deploy.rewrites.residuals import sum_residuals
-from hf_distill.deploy.verify import agree, graph_logits
+from hf_distill.deploy.verify import agree, graph_outputs
 from hf_distill.errors import DistillError
 
 Rewrite = Callable[[ir.Model], bool]
@@ -26,9 +26,9 @@ def for_the_cpu(heads: int) -> dict[str, Rewrite]:
 
 
 class Optimizer:
-    def __init__(self, unchanged: Path, feeds: Sequence[Mapping[str, Any]]) -> None:
-        self.unchanged, self.feeds = unchanged, feeds
-        self.expected = graph_logits(unchanged, feeds)
+    def __init__(self, unchanged: Path, feeds: Sequence[Mapping[str, Any]], names: Sequence[str] = ("logits",)) -> None:
+        self.unchanged, self.feeds, self.names = unchanged, feeds, names
+        self.expected = graph_outputs(unchanged, feeds, names)
 
     def __call__(self, rewrites: Mapping[str, Rewrite]) -> tuple[Path, list[str]]:
         """The rewritten graph, and the names of the rewrites that it holds."""
@@ -42,6 +42,6 @@ class Optimizer:
 
     def _holds(self, trial: Path) -> bool:
         try:
-            return all(map(agree, graph_logits(trial, self.feeds), self.expected))
+            return all(map(agree, graph_outputs(trial, self.feeds, self.names), self.expected))
         except DistillError:
             return False

@@ -1,4 +1,4 @@
-"""Checking an export against PyTorch, from the text on, so that the tokenizer is checked too."""
+"""Checking an export against PyTorch, from the text or image on, so that the processor is checked too."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,58 +6,72 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from hf_distill.errors import DistillError, first_line
 from hf_distill.inference import TorchPredictor
+from hf_distill.serving.decoders.base import Array
 from hf_distill.serving.predictor import Predictor
 from hf_distill.serving.providers import CPU, open_session
-from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
-from hf_distill.texts import Text
 
 TOLERANCE = 1e-4
-
-# None has the shape that the exporter traced. The long text reaches past sliding windows, and gets truncated.
-BATCHES: tuple[Sequence[Text], ...] = (
-    SAMPLE_TEXTS,
-    SAMPLE_PAIRS,
-    SAMPLE_TEXTS[:1],
-    [" ".join(SAMPLE_TEXTS * 5), SAMPLE_TEXTS[1]],
-)
+Feed = Mapping[str, Array]
 
 
-def verify(folder: Path, model: Any, tokenizer: Any) -> None:
+def reference_feeds(source: TorchPredictor) -> list[dict[str, Any]]:
+    """The built-in batches, as the model's own processor makes them."""
+    limit = source.decoder.settings.get("max_length")
+    return [
+        source.task.processed(source.processor, each, limit) for each in source.task.checked_batches(source.decoder)
+    ]
+
+
+def verify(folder: Path, source: TorchPredictor) -> None:
     try:
         fp32, int8 = Predictor(folder, quantized=False), Predictor(folder)
-        served = [(_as_one_batch(fp32, texts), _as_one_batch(int8, texts)) for texts in BATCHES]
-    except Exception as error:  # ONNX Runtime's errors share no other base class
-        raise refusal(model, f"ONNX Runtime cannot run it ({first_line(error)})") from error
-    reference = TorchPredictor(model, tokenizer, fp32.settings["max_length"])
-    for texts, (exact, quantized) in zip(BATCHES, served):
-        expected = reference.logits(texts)
+        feeds = [_served_feed(fp32, batch) for batch in source.task.checked_batches(source.decoder)]
+        served = [session_outputs(each.session, feeds, source.decoder.output_names) for each in (fp32, int8)]
+    except DistillError as error:
+        raise refusal(source.model, str(error)) from error
+    for feed, exact, quantized in zip(reference_feeds(source), *served):
+        expected = _real(source.on_batch(feed), feed)
         if not agree(exact, expected):
-            raise refusal(model, f"its logits differ from PyTorch's by {np.abs(exact - expected).max():.2g}")
+            gap = f"by {np.abs(exact - expected).max():.2g}" if exact.shape == expected.shape else "in shape"
+            raise refusal(source.model, f"its outputs differ from PyTorch's {gap}")
         if not np.isfinite(quantized).all():
-            raise refusal(model, "its int8 logits are not finite")
+            raise refusal(source.model, "its int8 outputs are not finite")
 
 
-def _as_one_batch(predictor: Predictor, texts: Sequence[Text]) -> NDArray[Any]:
-    """With all the padding that `Predictor.logits` would spare, as the reference has it."""
-    return predictor.session.run(["logits"], predictor.feed(predictor.encode(texts)))[0]
+def _served_feed(predictor: Predictor, inputs: Sequence[Any]) -> Feed:
+    """One batch, with all the padding that `Predictor` would spare, and a long text cut, as the reference has it."""
+    feeder = predictor.decoder.feeder.cutting
+    return feeder.feed(feeder.encode(inputs))
 
 
-def agree(logits: NDArray[Any], expected: NDArray[Any]) -> bool:
-    return bool(np.abs(logits - expected).max() <= TOLERANCE * max(1, np.abs(expected).max()))
+def agree(outputs: Array, expected: Array) -> bool:
+    limit = TOLERANCE * max(1, np.abs(expected).max())
+    return outputs.shape == expected.shape and bool(np.abs(outputs - expected).max() <= limit)
 
 
-def graph_logits(path: Path, feeds: Sequence[Mapping[str, Any]]) -> list[NDArray[Any]]:
-    """A bare graph's answers to what a tokenizer returned. Segment ids that it left out are zero."""
-    session = open_session(path, CPU, torch.get_num_threads())
-    names = [each.name for each in session.get_inputs()]
+def graph_outputs(path: Path, feeds: Sequence[Feed], names: Sequence[str] = ("logits",)) -> list[Array]:
+    return session_outputs(open_session(path, CPU, torch.get_num_threads()), feeds, names)
+
+
+def session_outputs(session: Any, feeds: Sequence[Feed], names: Sequence[str]) -> list[Array]:
+    """A bare graph's answers to what a processor returned. Segment ids that it left out are zero."""
+    inputs = [each.name for each in session.get_inputs()]
+    full = [{name: feed[name] if name in feed else 0 * feed["input_ids"] for name in inputs} for feed in feeds]
     try:
-        return [session.run(["logits"], {n: feed.get(n, 0 * feed["input_ids"]) for n in names})[0] for feed in feeds]
+        return [_real(session.run(list(names), each), feed) for each, feed in zip(full, feeds)]
     except Exception as error:  # ONNX Runtime's errors share no other base class
         raise DistillError(f"ONNX Runtime cannot run it ({first_line(error)})") from error
+
+
+def _real(outputs: Sequence[Array], feed: Feed) -> Array:
+    """One batch's outputs as one array, without those at padding."""
+    mask = feed.get("attention_mask")
+    return np.concatenate(
+        [each[mask > 0] if mask is not None and each.shape[:2] == mask.shape else each for each in outputs]
+    )
 
 
 def refusal(model: Any, reason: str) -> DistillError:

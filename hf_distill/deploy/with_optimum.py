@@ -12,14 +12,15 @@ from optimum.onnxruntime.configuration import QuantizationConfig
 from torch import Tensor
 
 from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS
-from hf_distill.tasks.base import Task
+from hf_distill.inference import TorchPredictor
 
 
-def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> ir.Model:
+def export(source: TorchPredictor, sample: dict[str, Tensor], folder: Path) -> ir.Model:
     """The fp32 graph. Its weights may lie in `folder`."""
-    batch_size, length = sample["input_ids"].shape
+    shape = next(iter(sample.values())).shape
+    sizes = dict(zip(("sequence_length",) if len(shape) == 2 else ("num_channels", "height", "width"), shape[1:]))
     onnx_export_from_model(
-        model, folder, task=task.name, do_validation=False, batch_size=batch_size, sequence_length=length
+        source.model, folder, task=source.task.exported_as, do_validation=False, batch_size=shape[0], **sizes
     )
     return ir.load(folder / "model.onnx")
 

@@ -9,14 +9,17 @@ from torch.export import Dim
 from transformers.exporters import OnnxConfig, OnnxExporter
 from transformers.exporters.quantizers.quantizer_onnxruntime import OnnxRuntimeDynamicConfig, OnnxRuntimeQuantizer
 
-from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS
-from hf_distill.tasks.base import Task
+from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS, free_axes
+from hf_distill.inference import TorchPredictor
 
 
-def export(model: Any, sample: dict[str, Tensor], task: Task, folder: Path) -> ir.Model:
+def export(source: TorchPredictor, sample: dict[str, Tensor], folder: Path) -> ir.Model:
     """The fp32 graph. Its weights may lie in `folder`."""
-    config = OnnxConfig(dynamic=True, dynamic_shapes={name: {0: Dim.DYNAMIC, 1: Dim.DYNAMIC} for name in sample})
-    return OnnxExporter().export(model, sample, config).program
+    config = OnnxConfig(
+        dynamic=True,
+        dynamic_shapes={name: dict.fromkeys(free_axes(each), Dim.DYNAMIC) for name, each in sample.items()},
+    )
+    return OnnxExporter().export(source.model, sample, config).program
 
 
 def quantize(fp32: Path, model: Any, sample: dict[str, Tensor]) -> ir.Model:

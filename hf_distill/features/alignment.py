@@ -1,25 +1,71 @@
 """Pairing the tokens of two tokenizers through the characters that they cover."""
 
-from tokenizers import Encoding
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hf_distill.losses.logits import IMPOSSIBLE
+from hf_distill.serving.windows import characters, first_tokens, last_tokens
+from hf_distill.texts import Span
 
 UNALIGNED = -1
 
 
-def align_tokens(student: Encoding, teacher: Encoding) -> list[int]:
-    """For each real token of the student, the position of the teacher's token that holds its last character.
+@dataclass
+class Tokenized:
+    texts: Sequence[str]
+    offsets: Sequence[Span]
+    segments: Sequence[int | None]
+    """For each token, which of the texts it is from. None for a special token."""
 
-    Special tokens cover no characters: the first is paired with the teacher's first, and the last with its last.
+    def of_text(self, segment: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The positions and the characters of one text's tokens."""
+        positions = [position for position, each in enumerate(self.segments) if each == segment]
+        return np.array(positions, int), characters([self.offsets[each] for each in positions], self.texts[segment])
+
+
+def align_tokens(source: Tokenized, target: Tokenized) -> NDArray[np.int64]:
+    """Two rows: for each token of `source`, the first and the last token of `target` that share a character with it.
+
+    Special tokens cover no characters: the first is paired with the other's first, and the last with its last.
     """
-    owners = {
-        (segment, character): position
-        for position, (segment, (start, end)) in enumerate(zip(teacher.sequence_ids, teacher.offsets))
-        for character in range(start, end)
-    }
-    positions = [
-        owners.get((segment, end - 1), UNALIGNED) for segment, (_, end) in zip(student.sequence_ids, student.offsets)
-    ]
-    real = [position for position, is_real in enumerate(teacher.attention_mask) if is_real]
+    aligned = np.full((2, len(source.offsets)), UNALIGNED)
+    for segment in range(len(source.texts)):
+        (ours, our_spans), (theirs, their_spans) = source.of_text(segment), target.of_text(segment)
+        positions = np.append(theirs, UNALIGNED)
+        aligned[:, ours] = [positions[find(our_spans, their_spans)] for find in (first_tokens, last_tokens)]
     for edge in (0, -1):
-        if positions and student.sequence_ids[edge] is None and teacher.sequence_ids[real[edge]] is None:
-            positions[edge] = real[edge]
-    return positions
+        if source.segments and target.segments and source.segments[edge] is None and target.segments[edge] is None:
+            aligned[:, edge] = edge % len(target.segments)
+    return aligned
+
+
+@dataclass
+class Alignment:
+    """A batch's tokens, by their positions in the padded rows."""
+
+    teacher_tokens: Tensor
+    """For each of the student's tokens, the teacher's that holds its first character."""
+    student_tokens: Tensor
+    """For each of the teacher's tokens, the student's that hold its first character and its last."""
+
+    @property
+    def covered(self) -> Tensor:
+        return self.teacher_tokens != UNALIGNED
+
+    def picked(self, values: Tensor) -> Tensor:
+        """What the teacher has for each token, on the student's."""
+        return values[torch.arange(len(values), device=values.device)[:, None], self.teacher_tokens]
+
+    def collected(self, logits: Tensor, by_last: bool) -> Tensor:
+        """A choice among the teacher's tokens as one among the student's. No token is less likely than the least."""
+        receivers = self.student_tokens[:, int(by_last)]
+        lost = receivers == UNALIGNED
+        chances = logits.masked_fill(lost, IMPOSSIBLE).softmax(-1)
+        sums = chances.new_zeros(self.teacher_tokens.shape).scatter_add(1, receivers.clamp(min=0), chances)
+        return sums.maximum(chances.masked_fill(lost, 1).amin(-1, True)).clamp(min=1e-30).log()

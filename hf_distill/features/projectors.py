@@ -1,23 +1,31 @@
-"""The mapped layers of a student and its teachers, and the learned maps between their widths."""
+"""The mapped features of a student and its teachers, and the learned maps between their widths."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from hf_distill.errors import DistillError
-from hf_distill.features.layer_map import LayerMap, layer_pairs
+from hf_distill.features.capture import HIDDEN, Capture, feature_name
+from hf_distill.models import as_outputs
+from hf_distill.parsing import Feature
 
 ATTRIBUTE = "distillation_projectors"
 
 
 @dataclass(frozen=True)
 class Link:
-    student_layer: int
+    student_layer: Feature
     teacher: int
-    teacher_layer: int
+    teacher_layer: Feature
     weight: float
+    heads: tuple[int, int]
+    """The student's attention heads, and the teacher's."""
+
+    @property
+    def is_between_layers(self) -> bool:
+        return all(isinstance(layer, int) and layer > 0 for layer in (self.student_layer, self.teacher_layer))
 
 
 class Projectors(nn.Module):
@@ -27,56 +35,50 @@ class Projectors(nn.Module):
     clipping, DDP and checkpoints then treat them like any other parameter, with no code of ours.
     """
 
-    def __init__(self, student: Any, teachers: Sequence[Any], weights: Sequence[float], layer_map: LayerMap) -> None:
+    def __init__(self, links: Sequence[Link], widths: Sequence[tuple[int, int]], capture: Capture) -> None:
+        """`widths` has the student's and the teacher's for each link, or nothing if no loss needs a projection."""
         super().__init__()
-        self.links: list[Link] = []
-        self.maps = nn.ModuleList()
-        self._hook: Any = None
-        depth, width = _shape(student, "student")
-        for index, (teacher, weight) in enumerate(zip(teachers, weights, strict=True)):
-            teacher_depth, teacher_width = _shape(teacher, "teacher")
-            pairs = layer_pairs(layer_map, depth, teacher_depth)
-            for student_layer, teacher_layer in pairs:
-                self.links.append(Link(student_layer, index, teacher_layer, weight / len(pairs)))
-                self.maps.append(nn.Identity() if width == teacher_width else nn.Linear(width, teacher_width))
+        self.links, self.capture = links, capture
+        self.maps = nn.ModuleList(
+            nn.Identity() if ours == theirs else nn.Linear(ours, theirs) for ours, theirs in widths
+        )
 
-    def forward(self, hidden_states: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(project(hidden_states[link.student_layer]) for link, project in zip(self.links, self.maps))
+    def forward(self, outputs: Any) -> tuple[Tensor, ...]:
+        """The captured features, and then each link's projection."""
+        features = self.capture.features(outputs)
+        mapped = (features[feature_name(link.student_layer)] for link in self.links)
+        return *features.values(), *(_along_width(project, feature) for project, feature in zip(self.maps, mapped))
 
     def attach(self, student: nn.Module) -> None:
-        if self._hook is None:
-            student.add_module(ATTRIBUTE, self)
-            self._hook = student.register_forward_hook(_append_projections)
+        student.add_module(ATTRIBUTE, self)
 
     def detach(self, student: nn.Module) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        if hasattr(student, ATTRIBUTE):
             delattr(student, ATTRIBUTE)
 
-    def take_projections(self, outputs: Any) -> tuple[Tensor, ...]:
-        """The projection for each link, leaving `outputs` as the student alone would have returned them."""
-        states = outputs["hidden_states"]
-        if self._hook is None:
-            return self.forward(states)
-        outputs["hidden_states"] = states[: -len(self.links)]
-        return tuple(states[-len(self.links) :])
+    @contextmanager
+    def running(self, student: nn.Module) -> Iterator[None]:
+        """A forward pass inside the block returns the features too, for `take`."""
+
+        def append(module: nn.Module, _inputs: Any, returned: Any) -> Any:
+            # They travel in an existing field, because DDP rebuilds the output object and fails on a key that it lacks.
+            outputs, projectors = as_outputs(returned), getattr(module, ATTRIBUTE, self)  # DataParallel has copies
+            outputs[HIDDEN] = (*(outputs.get(HIDDEN) or ()), *projectors(outputs))
+            return outputs
+
+        with self.capture.recording(), student.register_forward_hook(append):
+            yield
+
+    def take(self, outputs: Any) -> tuple[dict[str, Tensor], Sequence[Tensor]]:
+        """The features by name and the projections, leaving `outputs` as the student alone would have returned them."""
+        names, states = self.capture.names, outputs[HIDDEN]
+        outputs[HIDDEN], added = states[: -len(names) - len(self.maps)], states[-len(names) - len(self.maps) :]
+        return dict(zip(names, added)), added[len(names) :]
 
 
-def _append_projections(student: nn.Module, _inputs: Any, outputs: Any) -> None:
-    # They travel in an existing field, because DDP rebuilds the output object and fails on a key that it lacks.
-    if (states := outputs.get("hidden_states")) is not None:
-        outputs["hidden_states"] = (*states, *student.get_submodule(ATTRIBUTE)(states))
+def _along_width(project: nn.Module, feature: Tensor) -> Tensor:
+    return project(feature.movedim(1, -1)).movedim(-1, 1) if feature.ndim == 4 else project(feature)
 
 
 def without_projectors(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: value for name, value in weights.items() if ATTRIBUTE not in name.split(".")}
-
-
-def _shape(model: Any, role: str) -> tuple[int, int]:
-    if not hasattr(model, "config"):
-        raise DistillError(
-            f"The {role} has no `config` that gives its depth and width, so its layers cannot be mapped. "
-            "Use a transformers model, or set hidden_weight=0."
-        )
-    return model.config.num_hidden_layers, model.config.hidden_size

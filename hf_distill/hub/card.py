@@ -10,6 +10,7 @@ import yaml
 from hf_distill.atomic import write_text
 from hf_distill.results import result_rows
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.tasks import task_named
 
 CARD = "README.md"
 CARD_KEYWORDS = {"language": "language", "license": "license", "tags": "tags", "dataset_tags": "datasets"}
@@ -26,7 +27,11 @@ def write_card(folder: Path, repo_id: str | None = None) -> None:
 
 def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
     teachers, student = run["teachers"], run["student"]
-    metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": run["task"]}
+    task, module = task_named(run["task"]), student.get("module")
+    metadata: dict[str, Any] = {
+        "library_name": "pytorch" if module else task.library,
+        "pipeline_tag": task.pipeline_tag,
+    }
     if bases := [model["name"] for model in teachers or [student] if model["name"]]:
         metadata["base_model"] = bases[0] if len(bases) == 1 else bases
     metadata |= {CARD_KEYWORDS[name]: value for name, value in run.get("card", {}).items()}
@@ -55,9 +60,13 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
         )
 
     yield "## Use"
-    text = '{"text": "first", "text_pair": "second"}' if run["data"].get("pairs") else '"text"'
     location = repo_id or "path/to/this/folder"
-    yield f'```python\nfrom transformers import pipeline\n\npipeline("{run["task"]}", model="{location}")({text})\n```'
+    code, text = task.example_call(location, run)
+    yield (
+        f"`model.safetensors` holds the `state_dict` of a PyTorch {_escape(module)}."
+        if module
+        else f"```python\n{code}\n```"
+    )
     if "serving" in run:
         yield "The int8 ONNX model runs without torch:"
         yield f'```python\nfrom hf_distill import Predictor\n\nPredictor.from_pretrained("{location}")([{text}])\n```'

@@ -1,7 +1,8 @@
 """Where a student came from. It is published, so it holds no path, token or training text."""
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -11,13 +12,15 @@ import datasets
 import xxhash
 
 from hf_distill import __version__
-from hf_distill.classes import class_names
+from hf_distill.arguments import DistillationArguments
 from hf_distill.errors import DistillError
 from hf_distill.models import hub_origin
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks.base import Task
 
 LOSS_SETTINGS = ("temperature", "alpha", "hidden_weight", "layer_map", "class_weights", "label_smoothing_factor")
+CHOICES = ("soft_loss", "hidden_loss", "losses", "schedule", "balance_losses", "augment_images")
+"""Settings of the loss that are recorded only where they differ from their defaults."""
 TRAINING_SETTINGS = (
     "learning_rate",
     "lr_scheduler_type",
@@ -38,17 +41,20 @@ LIBRARIES = ("torch", "transformers", "accelerate", "tokenizers", "datasets", "o
 
 
 def describe_run(
-    task: Task, student: Any, teachers: Iterable[tuple[Any, str, float]], args: Any, state: Any
+    task: Task, student: Any, teachers: Sequence[tuple[Any, str, float]], args: Any, state: Any
 ) -> dict[str, Any]:
     """`teachers` gives each one's model, fingerprint and weight."""
     values = args.to_dict()
     settings = {name: values[name] for name in LOSS_SETTINGS + TRAINING_SETTINGS if name in values}
-    if not isinstance(settings["layer_map"], str):
-        settings["layer_map"] = [list(pair) for pair in settings["layer_map"]]
+    settings |= {name: values[name] for name in CHOICES if values[name] != getattr(DistillationArguments, name)}
+    settings = json.loads(json.dumps(settings))  # as they will be read back, with lists for tuples
+    is_plain = {} if hasattr(student, "save_pretrained") else {"module": type(student).__name__}
     return {
         "task": task.name,
-        "classes": class_names(student),
-        "student": origin(student) | {"layers": getattr(getattr(student, "config", None), "num_hidden_layers", None)},
+        "classes": task.classes(student) or (task.classes(teachers[0][0]) if teachers else None),
+        "student": origin(student)
+        | {"layers": getattr(getattr(student, "config", None), "num_hidden_layers", None)}
+        | is_plain,
         "teachers": [origin(model) | {"fingerprint": content, "weight": weight} for model, content, weight in teachers],
         "settings": settings | {"processes": args.world_size},
         "seed": args.seed,
@@ -76,14 +82,29 @@ def describe_data(dataset: Any) -> dict[str, Any]:
     """The number of rows and a hash of their content, where the data set can be read without side effects."""
     digest = xxhash.xxh3_128()
     if isinstance(dataset, datasets.Dataset):
+        # Decoded, an image would be spelt with its address in memory.
+        for column, kind in dataset.features.items():
+            dataset = (
+                dataset.cast_column(column, datasets.Image(decode=False))
+                if isinstance(kind, datasets.Image)
+                else dataset
+            )
         for rows in dataset.with_format(None).iter(batch_size=1000):
             digest.update(repr(rows).encode())
     elif isinstance(dataset, list):
         for row in dataset:
-            digest.update(repr(row).encode())
+            digest.update(repr(_without_images(row)).encode())
     else:
         return {"rows": len(dataset) if hasattr(dataset, "__len__") else None, "fingerprint": None}
     return {"rows": len(dataset), "fingerprint": digest.hexdigest()}
+
+
+def _without_images(row: Any) -> Any:
+    if not isinstance(row, Mapping):
+        return row
+    return {
+        name: xxhash.xxh3_64_digest(each.tobytes()) if hasattr(each, "getexif") else each for name, each in row.items()
+    }
 
 
 def library_versions() -> dict[str, str]:
@@ -99,9 +120,9 @@ def check_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], checkpo
     if "teachers" not in saved:
         return
     changes = [
-        f"{name} was {saved['settings'][name]!r} and is now {current['settings'][name]!r}"
-        for name in LOSS_SETTINGS
-        if saved["settings"][name] != current["settings"][name]
+        f"{name} was {saved['settings'].get(name)!r} and is now {current['settings'].get(name)!r}"
+        for name in LOSS_SETTINGS + CHOICES
+        if saved["settings"].get(name) != current["settings"].get(name)
     ]
     before, now = ([(each["fingerprint"], each["weight"]) for each in run["teachers"]] for run in (saved, current))
     if before != now:

@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
+from hf_distill import sentences
 from hf_distill.errors import DistillError, first_line
 from hf_distill.hub.card import CARD, write_card
 from hf_distill.models import VOCABULARY_FILES, WEIGHT_FILES
@@ -20,6 +21,8 @@ STUDENT_FILES = (
     *WEIGHT_FILES,
     *VOCABULARY_FILES,
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),  # of a student with code of its own
+    *sentences.FILES,
+    "preprocessor_config.json",
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 from hf_distill.report.markup import Markup, joined, table, tag
+from hf_distill.results import HEADINGS
 
 COLOURS = ("#0b6bcb", "#8a8f98", "#c2570c", "#16803c")
 MODEL_COLOURS = dict(zip(("teacher", "baseline", "student", "int8"), COLOURS))
@@ -19,13 +21,15 @@ Series = tuple[str, str, Sequence[tuple[float, float]]]
 
 def quality_against_latency(models: Sequence[Mapping[str, Any]], measure: str) -> Markup:
     series = [(m["name"], MODEL_COLOURS[m["key"]], [(m["p50_ms"], 100 * m["metrics"][measure])]) for m in models]
-    return _plot(series, "Latency for one text (ms, log scale)", f"{measure.capitalize()} (%)", log_x=True)
+    return _plot(series, "Latency for one row (ms, log scale)", f"{HEADINGS[measure]} (%)", log_x=True)
 
 
 def loss_terms(steps: Sequence[int], terms: Mapping[str, Sequence[float]]) -> Markup:
     size = math.ceil(len(steps) / POINTS_DRAWN)
     series = []
-    for (name, values), colour in zip(terms.items(), (COLOURS[0], *COLOURS[2:])):
+    for (name, values), colour in zip(
+        terms.items(), cycle((COLOURS[0], *COLOURS[2:], "#7c3aed", "#be185d", COLOURS[1]))
+    ):
         groups = [(steps[start], values[start : start + size]) for start in range(0, len(steps), size)]
         series.append((name, colour, [(step, sum(group) / len(group)) for step, group in groups if sum(group) > 0]))
     return _plot([each for each in series if each[2]], "Step", "Weighted term (log scale)", log_y=True)

@@ -1,7 +1,8 @@
 """A model under comparison, in PyTorch or as served: its answers and what they cost."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from hf_distill.classes import class_names, class_order
-from hf_distill.console import progress
 from hf_distill.hardware import added_memory
 from hf_distill.inference import TorchPredictor
+from hf_distill.judging import Judge
+from hf_distill.serving.decoders import Decoder
+from hf_distill.serving.model import Model
 from hf_distill.serving.predictor import Predictor
 from hf_distill.serving.timing import graph_megabytes, time_calls
-from hf_distill.texts import Text
+from hf_distill.tasks.base import Task
 
 NAMES = {
     "teacher": "Teacher",
@@ -34,21 +35,28 @@ SECONDS_TIMED = 3
 @dataclass
 class Contender:
     key: str
-    load: Callable[[], Predictor | TorchPredictor]
+    load: Callable[[], Model]
     """Makes a fresh copy on the CPU, to be measured."""
-    score: Callable[[Sequence[Text], str], NDArray[Any]]
-    """Logits in the report's order of classes. A description turns on a progress bar."""
+    judge: Judge
+    on_device: Callable[[], AbstractContextManager[Any]]
+    """While it is scored."""
     parameters: int
     size_mb: float
 
-    def costs(self, texts: Sequence[Text]) -> dict[str, float]:
+    def in_report_order(self) -> Decoder:
+        """Its decoder, with the classes as the judge's answers number them."""
+        decoder = copy.copy(self.judge.model.decoder)
+        decoder.labels = list(self.judge.classes)
+        return decoder
+
+    def costs(self, texts: Sequence[Any]) -> dict[str, float]:
         with added_memory() as peak:
             predictor = self.load()
-            predictor.logits(texts[:BATCH_SIZE], BATCH_SIZE)
-        alone = time_calls(predictor.logits, texts, 1, TIMED_TEXTS, SECONDS_TIMED)
+            predictor.outputs(texts[:BATCH_SIZE], BATCH_SIZE)
+        alone = time_calls(predictor.outputs, texts, 1, TIMED_TEXTS, SECONDS_TIMED)
         # A large model on long texts would take minutes over the most.
         count = int(np.clip(SECONDS_TIMED / 2 * alone.texts_per_second, FEWEST_BULK_TEXTS, MOST_BULK_TEXTS))
-        bulk = time_calls(partial(predictor.logits, batch_size=BATCH_SIZE), texts, count, 3, SECONDS_TIMED / 2)
+        bulk = time_calls(partial(predictor.outputs, batch_size=BATCH_SIZE), texts, count, 3, SECONDS_TIMED / 2)
         return {
             "parameters": self.parameters,
             "size_mb": self.size_mb,
@@ -61,28 +69,24 @@ class Contender:
 
 def in_pytorch(key: str, predictor: TorchPredictor, classes: Sequence[str], device: torch.device) -> Contender:
     model = predictor.model.float().cpu()
-    order = class_order(classes, class_names(model)) or slice(None)
 
-    def score(texts: Sequence[Text], description: str) -> NDArray[Any]:
+    @contextmanager
+    def on_device() -> Iterator[None]:
         model.to(device)
-        logits = predictor.logits(texts, BATCH_SIZE, description)[:, order]
+        yield
         model.cpu()
-        return logits
 
     def load() -> TorchPredictor:
-        return TorchPredictor(copy.deepcopy(model), predictor.tokenizer, predictor.max_length)
+        return TorchPredictor(predictor.task, copy.deepcopy(model), predictor.processor, predictor.decoder)
 
-    return Contender(key, load, score, model.num_parameters(), sum(each.nbytes for each in model.parameters()) / 1e6)
+    parameters, size = (sum(map(measure, model.parameters())) for measure in (torch.numel, lambda each: each.nbytes))
+    return Contender(
+        key, load, Judge(predictor.task, predictor, classes, BATCH_SIZE), on_device, parameters, size / 1e6
+    )
 
 
-def as_served(folder: Path, classes: Sequence[str], parameters: int) -> Contender:
+def as_served(folder: Path, task: Task, classes: Sequence[str], parameters: int) -> Contender:
     load = partial(Predictor, folder, threads=torch.get_num_threads())
-    predictor = load()
-    order = class_order(classes, predictor.labels) or slice(None)
-
-    def score(texts: Sequence[Text], description: str) -> NDArray[Any]:
-        # One text at a time, as it is timed: dynamic quantization scales each batch as a whole.
-        each = progress(description, texts) if description else texts
-        return np.concatenate([predictor.logits([text]) for text in each])[:, order]
-
-    return Contender("int8", load, score, parameters, graph_megabytes(predictor.path))
+    # One row at a time, as it is timed: dynamic quantization scales each batch as a whole.
+    judge = Judge(task, predictor := load(), classes, batch_size=1)
+    return Contender("int8", load, judge, nullcontext, parameters, graph_megabytes(predictor.path))

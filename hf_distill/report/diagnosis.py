@@ -12,10 +12,10 @@ Finding = tuple[str, str] | None
 def weak_teacher(report: Report) -> Finding:
     if report["measure"] == "agreement":
         return None
-    accuracy = model(report, "teacher")["metrics"]["accuracy"]
-    commonest = max(each["rows"] for each in report["classes"]) / report["scored_rows"]
+    accuracy = model(report, "teacher")["metrics"].get("accuracy")
+    commonest = max((each["rows"] for each in report["classes"]), default=0) / report["scored_rows"]
     advice = "Fine-tune it longer (--teacher_epochs, --teacher_learning_rate), or choose another --teacher."
-    if accuracy - commonest < (1 - commonest) / 4:
+    if accuracy is not None and commonest and accuracy - commonest < (1 - commonest) / 4:
         return (
             f"The teacher gets {accuracy:.1%} right, and always naming the commonest class gets {commonest:.1%}.",
             advice,
@@ -30,12 +30,14 @@ def overfitted_teacher(report: Report) -> Finding:
     fit = report["training_rows"]
     if report["measure"] == "agreement" or not fit or fit["teacher_accuracy"] is None:
         return None
-    seen, unseen = fit["teacher_accuracy"], model(report, "teacher")["metrics"]["accuracy"]
+    seen, unseen = (
+        max(0, each) for each in (fit["teacher_accuracy"], model(report, "teacher")["metrics"][report["measure"]])
+    )
     noise = 2 * math.sqrt(seen * (1 - seen) / fit["labelled"] + unseen * (1 - unseen) / report["scored_rows"])
     if seen - unseen <= max(0.10, noise):
         return None
     return (
-        f"The teacher gets {seen:.1%} of its training rows right, and {unseen:.1%} of the test rows.",
+        f"The teacher scores {seen:.1%} on its training rows, and {unseen:.1%} on the test rows.",
         "Lower --teacher_epochs, or add texts without labels, on which its soft labels still carry information.",
     )
 
@@ -59,7 +61,9 @@ def one_term_dominates(report: Report) -> Finding:
     if (share := totals[largest] / sum(totals.values())) < (0.999 if largest == "hidden" else 0.99):
         return None
     advice = {"hidden": "Lower --hidden_weight.", "soft": "Lower --alpha or --temperature.", "hard": "Raise --alpha."}
-    return f"The {largest} term makes up {share:.1%} of the loss, so the others hardly count.", advice[largest]
+    return f"The {largest} term makes up {share:.1%} of the loss, so the others hardly count.", advice.get(
+        largest, "Lower its weight, or use --balance_losses."
+    )
 
 
 def no_better_than_labels(report: Report) -> Finding:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from hf_distill.data.rows import Rows
 from hf_distill.hardware import cpu_name
 from hf_distill.inference import TorchPredictor
 from hf_distill.report.contenders import NAMES, Contender
-from hf_distill.report.perturb import PERTURBATIONS, perturbed
-from hf_distill.report.statistics import calibration_error, matching, paired_differences, separation
-from hf_distill.serving.decoders import DECODERS
+from hf_distill.report.perturb import perturbed
+from hf_distill.report.statistics import calibration_error, paired_differences, separation
 from hf_distill.tasks.base import Task
-from hf_distill.texts import Text, parts
+from hf_distill.tasks.base.judging import NOTHING
+from hf_distill.texts import Input, parts
 
 COMPARISONS = (
     ("int8", "teacher"),
@@ -27,7 +28,7 @@ COMPARISONS = (
     ("teacher", "baseline"),
     ("int8", "student"),
 )
-ROWS_SAMPLED = 300
+ROWS_SAMPLED, CHARACTERS_SAMPLED = 300, 60_000
 UNFAMILIAR_ROWS = 1000
 MISTAKES_LISTED = 50
 CHARACTERS_SHOWN = 400
@@ -35,9 +36,8 @@ CHARACTERS_SHOWN = 400
 
 @dataclass
 class Answers:
-    logits: NDArray[Any]
-    classes: NDArray[Any]
-    confidence: NDArray[Any]
+    values: list[Any]
+    confidence: NDArray[Any] | None
 
 
 class Evidence:
@@ -48,18 +48,23 @@ class Evidence:
 
     def __init__(self, task: Task, contenders: Sequence[Contender], classes: Sequence[str], test: Rows) -> None:
         self.task, self.contenders, self.classes, self.test = task, contenders, classes, test
-        self.texts = test.texts()
-        self.answers = self._ask(self.texts, show_progress=True)
+        self.inputs, self.gold = test.inputs(), test.gold()
+        self.answers = self._ask(self.inputs, self.gold, show_progress=True)
         self.has_labels = bool(test.labelled.any())
         self.measure = task.main_metric if self.has_labels else "agreement"
         self.scored = np.flatnonzero(test.labelled) if self.has_labels else np.arange(len(test))
-        self.target = test.labels if self.has_labels else self.answers["teacher"].classes
+        self.target = self.gold if self.has_labels else list(map(task.as_gold, self.answers["teacher"].values))
+        self.tallies = {
+            key: self._tally([each.values[row] for row in self.scored], self.scored)
+            for key, each in self.answers.items()
+        }
 
     def gather(
         self, student: TorchPredictor, train: Rows | None, unfamiliar: Rows | None, metric: Any
     ) -> dict[str, Any]:
-        timed = self.test.sample(ROWS_SAMPLED).texts()
+        timed = self.test.sample(ROWS_SAMPLED, CHARACTERS_SAMPLED).inputs()
         return {
+            "task": self.task.name,
             "measure": self.measure,
             "test_rows": len(self.test),
             "scored_rows": len(self.scored),
@@ -74,117 +79,144 @@ class Evidence:
                 }
                 for each in progress("Timing", self.contenders)
             ],
-            "differences": self._differences(),
-            "classes": self._classes(),
-            "confusion": self._confusion(),
+            "differences": [
+                {"model": model, "reference": reference, **difference}
+                for model, reference in COMPARISONS
+                if {model, reference} <= self.answers.keys() and (self.has_labels or model != "teacher")
+                for difference in self._differences(self.tallies[model], self.tallies[reference])
+            ],
+            **self._by_class(),
             "mistakes": self._mistakes(),
-            "robustness": self._robustness(),
+            "robustness": self._robustness(len(timed)),
             "out_of_distribution": None if unfamiliar is None else self._unfamiliar(unfamiliar),
-            "training_rows": None if train is None else self._fit(train),
-            "truncated": {"max_length": student.max_length, "share": student.truncated_share(timed)},
+            "training_rows": None if train is None else self._fit(train, student),
+            "truncated": {
+                "max_length": student.decoder.settings.get("max_length"),
+                "share": student.truncated_share(timed),
+            },
         }
 
-    def _ask(self, texts: Sequence[Text], show_progress: bool = False) -> dict[str, Answers]:
-        decoder, answers = DECODERS[self.task.name], {}
-        for contender in self.contenders:
-            logits = contender.score(texts, f"Scoring the {NAMES[contender.key].lower()}" if show_progress else "")
-            answers[contender.key] = Answers(logits, decoder.decide(logits), decoder.probabilities(logits).max(-1))
+    def _ask(
+        self, inputs: Sequence[Input], gold: Sequence[Any], show_progress: bool = False, keys: Any = NAMES
+    ) -> dict[str, Answers]:
+        answers = {}
+        for each in (contender for contender in self.contenders if contender.key in keys):
+            with each.on_device():
+                outputs = each.judge.outputs(inputs, gold, f"Scoring the {NAMES[each.key].lower()}" * show_progress)
+            sure = self.task.confidence(each.judge.model.decoder, outputs) if self.task.has_confidence else None
+            answers[each.key] = Answers(each.judge.answers(outputs), sure)
         return answers
+
+    def _tally(self, values: Sequence[Any], rows: Any) -> NDArray[Any]:
+        return self.task.tally(values, [self.target[row] for row in rows], self.classes)
+
+    def _agreement(self, values: Sequence[Any], teacher: Sequence[Any]) -> float:
+        """The main metric, with the teacher's answers for labels."""
+        return self.task.score(values, list(map(self.task.as_gold, teacher)), self.classes)[self.task.main_metric]
 
     def _metrics(self, key: str, metric: Any) -> dict[str, float]:
         answers, rows = self.answers[key], self.scored
-        scores = self.task.metrics(answers.logits, self.test.labels, metric)
-        scores["agreement"] = float(np.mean(answers.classes == self.answers["teacher"].classes))
-        if self.has_labels:
-            correct = answers.classes[rows] == self.target[rows]
-            scores["calibration_error"] = calibration_error(answers.confidence[rows], correct)
+        scores = self.task.scores(self.tallies[key], np.ones(len(rows), int)) if self.has_labels else {}
+        if metric is not None and self.has_labels:
+            found = metric.compute(
+                predictions=[answers.values[n] for n in rows], references=[self.gold[n] for n in rows]
+            )
+            scores |= {name: float(score) for name, score in found.items() if isinstance(score, Real)}
+        scores["agreement"] = self._agreement(answers.values, self.answers["teacher"].values)
+        if self.has_labels and answers.confidence is not None:
+            scores["calibration_error"] = calibration_error(
+                answers.confidence[rows], self.task.errors(self.tallies[key]) == 0
+            )
         return scores
 
-    def _differences(self) -> list[dict[str, Any]]:
-        scorer, rows = self.task.scores if self.has_labels else matching("agreement"), self.scored
-        return [
-            {"model": model, "reference": reference, **difference}
-            for model, reference in COMPARISONS
-            if {model, reference} <= self.answers.keys() and (self.has_labels or model != "teacher")
-            for difference in paired_differences(
-                scorer, self.answers[model].classes[rows], self.answers[reference].classes[rows], self.target[rows]
+    def _differences(self, model: NDArray[Any], reference: NDArray[Any]) -> list[dict[str, Any]]:
+        differences = paired_differences(
+            self.task.scores, model, reference, self.task.right_and_wrong(np.vstack([model, reference]))
+        )
+        return differences if self.has_labels else [differences[0] | {"metric": self.measure}]
+
+    def _by_class(self) -> dict[str, Any]:
+        """For each class that has rows, the share that each model gets right; and what the student answers instead."""
+        cells = {
+            key: Counter(
+                cell for n in self.scored for cell in self.task.confusions(each.values[n], self.target[n], self.classes)
             )
-        ]
-
-    def _classes(self) -> list[dict[str, Any]]:
-        """For each class that has rows, the share of them that each model gets right."""
-        target = self.target[self.scored]
-        sizes = np.bincount(target)
-        right = {key: np.bincount(target, each.classes[self.scored] == target) for key, each in self.answers.items()}
-        return [
-            {"name": self.classes[index], "rows": size, **{key: float(right[key][index] / size) for key in right}}
-            for index, size in enumerate(sizes.tolist())
-            if size
-        ]
-
-    def _confusion(self) -> list[dict[str, Any]]:
-        cells = Counter(zip(self.target[self.scored].tolist(), self.answers["int8"].classes[self.scored].tolist()))
-        return [
-            {"target": self.classes[target], "predicted": self.classes[predicted], "rows": rows}
-            for (target, predicted), rows in cells.most_common()
-        ]
+            for key, each in self.answers.items()
+        }
+        sizes: Counter[str] = Counter()
+        for (target, _), rows in cells["int8"].items():
+            sizes[target] += rows
+        order = {name: index for index, name in enumerate(self.classes)}
+        return {
+            "classes": [
+                {
+                    "name": name,
+                    "rows": sizes[name],
+                    **{key: each[name, name] / sizes[name] for key, each in cells.items()},
+                }
+                for name in sorted(
+                    sizes.keys() - ({NOTHING} - order.keys()), key=lambda name: (order.get(name, 0), name)
+                )
+            ],
+            "confusion": [
+                {"target": cell[0], "predicted": cell[1], "rows": n} for cell, n in cells["int8"].most_common()
+            ],
+        }
 
     def _mistakes(self) -> list[dict[str, Any]]:
-        """Where the student is wrong and the teacher right, the most confident first."""
-        teacher, student, rows = self.answers["teacher"], self.answers["int8"], self.scored
-        rows = rows[(teacher.classes[rows] == self.target[rows]) & (student.classes[rows] != self.target[rows])]
+        """Where the student is further from the target than the teacher: the worst first, then the most confident."""
+        student, decoder = self.answers["int8"], self.contenders[-1].in_report_order()
+        gaps = self.task.errors(self.tallies["int8"]) - self.task.errors(self.tallies["teacher"])
+        sure = np.zeros(len(self.test)) if student.confidence is None else student.confidence
+        worst = np.lexsort((-sure[self.scored], -gaps))[: min(MISTAKES_LISTED, np.count_nonzero(gaps > 0))]
         return [
             {
-                "text": _shortened(self.texts[row]),
-                "target": self.classes[self.target[row]],
-                "predicted": self.classes[student.classes[row]],
-                "confidence": float(student.confidence[row]),
+                "text": _shortened(self.task.quoted(self.inputs[row])),
+                "row": row + 1,
+                "target": _shortened(self.task.show(self.target[row], self.inputs[row], decoder))[0],
+                "predicted": _shortened(self.task.show(student.values[row], self.inputs[row], decoder))[0],
+                "confidence": None if student.confidence is None else float(sure[row]),
             }
-            for row in rows[np.argsort(-student.confidence[rows], kind="stable")][:MISTAKES_LISTED]
+            for row in self.scored[worst].tolist()
         ]
 
-    def _robustness(self) -> list[dict[str, Any]]:
+    def _robustness(self, count: int) -> list[dict[str, Any]]:
         """Each model's change in score, over the sampled rows that a perturbation alters."""
-        sample = np.random.default_rng(0).permutation(self.scored)[:ROWS_SAMPLED]
-        scorer, results = matching(self.measure), []
-        for name in progress("Testing robustness", PERTURBATIONS):
-            variants = dict(zip(sample.tolist(), perturbed([self.texts[row] for row in sample], name)))
-            rows = [row for row, text in variants.items() if text != self.texts[row]]
+        sample, results = np.random.default_rng(0).permutation(self.scored)[:count].tolist(), []
+        for name in progress("Testing robustness", self.task.edits) if self.task.edits else ():
+            variants = dict(zip(sample, perturbed([self.inputs[row] for row in sample], name, self.task.edited)))
+            rows = [row for row, text in variants.items() if text != self.inputs[row]]
+            after = self._ask([variants[row] for row in rows], [self.gold[row] for row in rows]) if rows else {}
+            before = {key: self._tally([self.answers[key].values[row] for row in rows], rows) for key in after}
             changes = {
-                key: paired_differences(scorer, each.classes, self.answers[key].classes[rows], self.target[rows])[0]
-                for key, each in (self._ask([variants[row] for row in rows]) if rows else {}).items()
+                key: self._differences(self._tally(each.values, rows), before[key])[0] for key, each in after.items()
             }
             results.append({"perturbation": name, "rows": len(rows), "changes": changes})
         return results
 
     def _unfamiliar(self, rows: Rows) -> dict[str, Any]:
-        texts = rows.sample(UNFAMILIAR_ROWS).texts()
-        models = {
-            key: {
-                "confidence_on_test": float(self.answers[key].confidence.mean()),
-                "confidence": float(each.confidence.mean()),
-                "auroc": separation(self.answers[key].confidence, each.confidence),
-            }
-            for key, each in self._ask(texts, show_progress=True).items()
-        }
-        return {"rows": len(texts), "models": models}
+        sample, models = rows.sample(UNFAMILIAR_ROWS), {}
+        for key, each in self._ask(sample.inputs(), sample.gold(), show_progress=True).items():
+            familiar, other = np.asarray(self.answers[key].confidence), np.asarray(each.confidence)
+            means = {"confidence_on_test": float(familiar.mean()), "confidence": float(other.mean())}
+            models[key] = means | {"auroc": separation(familiar, other)}
+        return {"rows": len(sample), "models": models}
 
-    def _fit(self, train: Rows) -> dict[str, Any]:
+    def _fit(self, train: Rows, student: TorchPredictor) -> dict[str, Any]:
         """How the models do on the rows that they learnt from."""
-        sample = train.sample(ROWS_SAMPLED)
-        answers = self._ask(sample.texts())
-        teacher, labelled = answers["teacher"].classes, sample.labelled
+        sample = train.sample(ROWS_SAMPLED, CHARACTERS_SAMPLED)
+        inputs, gold = zip(*self.task.as_scored(list(sample), student.decoder, student.processor))
+        answers = self._ask(inputs, gold, keys=("teacher", "student"))
         return {
-            "sampled": len(sample),
-            "labelled": int(labelled.sum()),
-            "teacher_accuracy": float(np.mean(teacher[labelled] == sample.labels[labelled]))
-            if labelled.any()
-            else None,
-            "student_agreement": float(np.mean(answers["student"].classes == teacher)),
+            "sampled": len(inputs),
+            "labelled": sum(label is not None for label in gold),
+            "teacher_accuracy": self.task.score(answers["teacher"].values, gold, self.classes).get(
+                self.task.main_metric
+            ),
+            "student_agreement": self._agreement(answers["student"].values, answers["teacher"].values),
             "in_test": int(np.isin(self.test.keys, train.keys).sum()),
         }
 
 
-def _shortened(text: Text) -> list[str]:
-
+def _shortened(text: Any) -> list[str]:
     return [part[:CHARACTERS_SHOWN] + "…" * (len(part) > CHARACTERS_SHOWN) for part in parts(text)]

@@ -22,7 +22,13 @@ def weighted_terms(history: Sequence[Mapping[str, Any]], settings: Mapping[str, 
     if not entries:
         return {"steps": [], "terms": {}}
     weights = {"soft": settings["alpha"], "hard": 1 - settings["alpha"], "hidden": settings["hidden_weight"]}
-    terms = {name: [weight * entry.get(f"{name}_loss", 0) for entry in entries] for name, weight in weights.items()}
+    weights |= settings["losses"] or {}
+    # A term that only a schedule names has its weight in the log.
+    weights |= {name.removesuffix("_weight"): 0 for name in entries[0] if name.endswith("_weight")}
+    terms = {
+        name: [entry.get(f"{name}_weight", weight) * entry.get(f"{name}_loss", 0) for entry in entries]
+        for name, weight in weights.items()
+    }
     return {
         "steps": [entry["step"] for entry in entries],
         "terms": {name: each for name, each in terms.items() if any(each)},

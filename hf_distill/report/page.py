@@ -6,7 +6,7 @@ from importlib.resources import files
 from hf_distill.report import charts
 from hf_distill.report.markup import Markup, joined, table, tag
 from hf_distill.report.verdict import Report, gate_sentence
-from hf_distill.results import HEADINGS, result_rows
+from hf_distill.results import ERRORS, HEADINGS, measure_name, result_rows
 
 HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -45,7 +45,7 @@ def _summary(report: Report) -> Iterator[Markup]:
 def _details(report: Report) -> Iterator[Markup]:
     names = {model["key"]: model["name"] for model in report["models"]}
     labelled = report["measure"] != "agreement"
-    target = "gold class" if labelled else "teacher's class"
+    target = "gold" if labelled else "teacher's"
 
     differences = [
         [names[each["model"]], names[each["reference"]], HEADINGS[each["metric"]], each["outcome"], _interval(each)]
@@ -56,31 +56,46 @@ def _details(report: Report) -> Iterator[Markup]:
         "In points, with paired 95% intervals. A difference counts only if its interval leaves out zero.",
         table([["Model", "Against", "Score", "Outcome", "Difference"], *differences], text_columns=4),
     )
+    if report["classes"]:
+        yield _section(
+            "Changes by class",
+            f"Of the cases of each {target} class, the percent that the model puts there. The largest loss comes first.",
+            charts.class_changes(report["classes"]),
+        )
+        yield _section(
+            "What the int8 student confuses",
+            f"A row is the {target} class, and a column the class of that number as the student's answer.",
+            charts.confusion_matrix(report["confusion"]),
+        )
+    mistakes = [
+        [
+            "\n".join(m["text"]),
+            m["target"],
+            m["predicted"],
+            m["row"],
+            "" if m["confidence"] is None else 100 * m["confidence"],
+        ]
+        for m in report["mistakes"]
+    ]
     yield _section(
-        "Changes by class",
-        f"Of the rows of each {target}, the percent that the model puts there. The largest loss comes first.",
-        charts.class_changes(report["classes"]),
-    )
-    yield _section(
-        "What the int8 student confuses",
-        f"A row is the {target}, and a column the class of that number as the student's answer.",
-        charts.confusion_matrix(report["confusion"]),
-    )
-    mistakes = [["\n".join(m["text"]), m["target"], m["predicted"], 100 * m["confidence"]] for m in report["mistakes"]]
-    yield _section(
-        "Confidently wrong where the teacher is right" if labelled else "Confident disagreements with the teacher",
-        "The int8 student's answers, the most confident first." if mistakes else "There are none.",
-        table([["Text", target.capitalize(), "Student", "Confidence"], *mistakes], text_columns=3) if mistakes else "",
+        "Where the student does worse than the teacher" if labelled else "Disagreements with the teacher",
+        "The int8 student's answers, the worst and the most confident first." if mistakes else "There are none.",
+        table(
+            [["Input", f"{target.capitalize()} answer", "Student", "Test row", "Confidence"], *mistakes], text_columns=3
+        )
+        if mistakes
+        else "",
     )
     robustness = [
         [PERTURBATIONS[each["perturbation"]], each["rows"], *(_interval(each["changes"].get(key)) for key in names)]
         for each in report["robustness"]
     ]
-    yield _section(
-        "Robustness",
-        f"The change in {report['measure']}, in points, over the sampled test rows that each edit alters.",
-        table([["Edit", "Rows", *names.values()], *robustness]),
-    )
+    if robustness:
+        yield _section(
+            "Robustness",
+            f"The change in {measure_name(report['measure'])}, in points, over the sampled test rows that each edit alters.",
+            table([["Edit", "Rows", *names.values()], *robustness]),
+        )
     if unfamiliar := report["out_of_distribution"]:
         rows = [[names[key], *(100 * value for value in each.values())] for key, each in unfamiliar["models"].items()]
         yield _section(
@@ -98,5 +113,6 @@ def _section(title: str, explanation: str, content: object) -> Markup:
 def _interval(change: Report | None) -> object:
     if change is None:
         return "-"
-    bounds = tag("span", f" ({100 * change['low']:+.2f} to {100 * change['high']:+.2f})", class_="faint")
-    return joined([f"{100 * change['difference']:+.2f}", bounds])
+    scale, form = (1, "+.3g") if change["metric"] in ERRORS else (100, "+.2f")
+    middle, low, high = (format(scale * change[key], form) for key in ("difference", "low", "high"))
+    return joined([middle, tag("span", f" ({low} to {high})", class_="faint")])

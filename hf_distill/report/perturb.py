@@ -23,7 +23,9 @@ def typos(text: str, generator: random.Random) -> str:
 
 def changed_case(text: str, _generator: random.Random) -> str:
     """Capitals throughout, or small letters where there were capitals only, as in the Latin words of Chinese."""
-    return text.lower() if text == text.upper() else text.upper()
+    change = str.lower if text == text.upper() else str.upper
+    # ß stays, since SS would move the offsets of all that follows.
+    return "".join(other if len(other := change(character)) == 1 else character for character in text)
 
 
 def truncated(text: str, _generator: random.Random) -> str:
@@ -37,9 +39,12 @@ PERTURBATIONS: dict[str, Callable[[str, random.Random], str]] = {
 }
 
 
-def perturbed(texts: Sequence[Text], name: str) -> list[Text]:
+def perturbed(texts: Sequence[Text], name: str, edited: slice = slice(None)) -> list[Text]:
+    """`edited` picks the parts to change, of an input that has several."""
     change, generator = PERTURBATIONS[name], random.Random(0)
-    return [
-        change(text, generator) if isinstance(text, str) else (change(text[0], generator), change(text[1], generator))
-        for text in texts
-    ]
+
+    def changed(text: tuple[str, ...]) -> tuple[str, ...]:
+        chosen = range(len(text))[edited]
+        return tuple(change(part, generator) if index in chosen else part for index, part in enumerate(text))
+
+    return [change(text, generator) if isinstance(text, str) else changed(text) for text in texts]

@@ -6,47 +6,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_distill.results import ERRORS
+
 RESAMPLES = 1000
 CALIBRATION_BINS = 15
 
 Array = NDArray[Any]
-Scorer = Callable[[Array, Array, Array], Mapping[str, float]]
-"""Scores from predictions, gold classes and how often each row counts."""
+Scorer = Callable[[Array, Array], Mapping[str, float]]
+"""Scores from each row's tally, and how often each row counts."""
 
 
-def matching(name: str) -> Scorer:
-    """The share of rows on which the prediction is the target, under this name."""
-    return lambda predicted, target, weights: {name: float(np.average(predicted == target, weights=weights))}
-
-
-def paired_differences(scorer: Scorer, model: Array, reference: Array, gold: Array) -> list[dict[str, Any]]:
+def paired_differences(
+    scorer: Scorer, model: Array, reference: Array, right_and_wrong: tuple[Array, Array] | None = None
+) -> list[dict[str, Any]]:
     """For each score, the model's minus the reference's, with a 95% bootstrap interval.
 
     Both are scored on the same resampled rows, so the rows on which they agree add no noise.
     """
     # Rows that are alike are interchangeable, so drawing counts for each kind equals drawing rows, at far less cost.
-    (ours, theirs, right), counts = np.unique(np.stack([model, reference, gold]), axis=1, return_counts=True)
-
-    # One imagined win for each side keeps a handful of disagreements, or none, from giving a false certainty.
-    usual = np.bincount(gold).argmax()
-    other = min({*right.tolist(), *ours.tolist(), *theirs.tolist()} - {usual}, default=usual + 1)
-    ours, theirs, right = (
-        np.append(ours, [usual, other]),
-        np.append(theirs, [other, usual]),
-        np.append(right, [usual, usual]),
-    )
-    observed, chances = np.append(counts, [0, 0]), np.append(counts, [1, 1]) / (len(gold) + 2)
+    kinds, observed = np.unique(np.hstack([model, reference]), axis=0, return_counts=True)
+    chances = observed
+    if right_and_wrong is not None:
+        # One imagined win for each side keeps a handful of disagreements, or none, from giving a false certainty.
+        kinds = np.vstack([kinds, np.hstack(right_and_wrong), np.hstack(right_and_wrong[::-1])])
+        observed, chances = np.append(observed, [0, 0]), np.append(observed, [1, 1])
+    ours, theirs = np.hsplit(kinds, 2)
 
     def differences(weights: Array) -> dict[str, float]:
-        first, second = scorer(ours, right, weights), scorer(theirs, right, weights)
+        first, second = scorer(ours, weights), scorer(theirs, weights)
         return {name: first[name] - second[name] for name in first}
 
     random = np.random.default_rng(0)
-    draws = [differences(random.multinomial(len(gold), chances)) for _ in range(RESAMPLES)]
+    draws = [differences(random.multinomial(len(model), chances / chances.sum())) for _ in range(RESAMPLES)]
     results = []
     for name, difference in differences(observed).items():
         low, high = np.percentile([draw[name] for draw in draws], [2.5, 97.5]).tolist()
-        outcome = "gain" if low > 0 else "loss" if high < 0 else "no clear difference"
+        above, below = ("loss", "gain") if name in ERRORS else ("gain", "loss")
+        outcome = above if low > 0 else below if high < 0 else "no clear difference"
         results.append({"metric": name, "difference": difference, "low": low, "high": high, "outcome": outcome})
     return results
 

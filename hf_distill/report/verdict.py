@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hf_distill.results import measure_name
+
 Report = Mapping[str, Any]
 
 
@@ -29,9 +31,9 @@ def verdict(report: Report) -> str:
     )
     change, measure = difference(report, "int8", "teacher"), report["measure"]
     if measure == "agreement" or change is None:
-        return f"{costs}, and agrees with it on {int8['metrics']['agreement']:.1%} of the test texts."
+        return f"{costs}, and agrees with it on {int8['metrics']['agreement']:.1%} of the test rows."
     outcome = {"gain": "and gains", "loss": "and loses", "no clear difference": "with no clear difference in"}
-    return f"{costs}, {outcome[change['outcome']]} {measure}: {in_points(change)}."
+    return f"{costs}, {outcome[change['outcome']]} {measure_name(measure)}: {in_points(change)}."
 
 
 def notes(report: Report, teacher_may_know_test: bool) -> list[str]:
@@ -49,7 +51,7 @@ def notes(report: Report, teacher_may_know_test: bool) -> list[str]:
         sentences.append(f"Against labels alone, distillation {outcome[change['outcome']]}: {in_points(change)}.")
     sentences.append(
         f"Scores are in percent, on {report['scored_rows']:,} test rows; agreement is with the teacher. Latency is for "
-        f"one text, tokenization included, on {report['threads']} thread(s) of {report['cpu']}: the int8 student in "
+        f"one row, preprocessing included, on {report['threads']} thread(s) of {report['cpu']}: the int8 student in "
         "ONNX Runtime, and the others in PyTorch."
     )
     return sentences
@@ -59,7 +61,7 @@ def gates(report: Report, max_drop: float | None, max_latency_ms: float | None) 
     """Each limit that was set, with what the int8 student reached."""
     change = difference(report, "int8", "teacher") or {}
     reached = [
-        ("max_drop", max_drop, -100 * change["difference"], f"points of {report['measure']} lost"),
+        ("max_drop", max_drop, -100 * change["difference"], f"points of {measure_name(report['measure'])} lost"),
         ("max_latency_ms", max_latency_ms, model(report, "int8")["p95_ms"], "ms at p95"),
     ]
     return [

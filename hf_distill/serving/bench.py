@@ -1,15 +1,14 @@
 """Timing an exported model over batch sizes, lengths and threads."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from typing import Any
 
 from hf_distill.errors import DistillError
 from hf_distill.serving.predictor import Predictor
-from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
 from hf_distill.serving.timing import graph_megabytes, time_calls
-from hf_distill.serving.tokenizing import Encoder
 from hf_distill.texts import Text, parts
 
 HEADINGS = ["Model", "Size (MB)", "Threads", "Tokens", "Batch", "p50 (ms)", "p95 (ms)", "p99 (ms)", "Texts/s"]
@@ -21,7 +20,7 @@ SECONDS_FOR_EACH_ROW = 3
 
 def bench_rows(
     model: str,
-    texts: Sequence[Text] | None,
+    read: Callable[[str], Sequence[Any] | None],
     files: Sequence[str],
     threads: Sequence[int | None],
     lengths: Sequence[int] | None,
@@ -29,26 +28,40 @@ def bench_rows(
     calls: int,
     provider: str,
 ) -> Iterator[list[str]]:
-    """One row under `HEADINGS` for each combination. The user's texts keep their own lengths unless some are given."""
+    """One row under `HEADINGS` for each combination.
+
+    `read` gives the user's inputs of a kind, if there are any. They keep their own lengths unless some are given.
+    """
     for file, count in product(files, threads):
         predictor = Predictor.from_pretrained(model, quantized=file == "int8", threads=count, provider=provider)
-        limit = predictor.settings["max_length"]
-        if lengths and max(lengths) > limit:
-            raise DistillError(f"The model reads at most {limit} tokens, not {max(lengths)}. Lower --lengths.")
-        samples = texts or (SAMPLE_PAIRS if predictor.settings["pairs"] else SAMPLE_TEXTS)
-        chosen = lengths or ([] if texts else sorted({min(length, limit) for length in DEFAULT_LENGTHS}))
-        inputs = [[resized(text, n, predictor.encode) for text in samples[:TEXTS_RESIZED]] for n in chosen] or [
-            list(samples)
-        ]
-        for batch, size in product(inputs, batch_sizes):
+        for batch, size in product(_inputs(predictor, read(predictor.decoder.reads), lengths), batch_sizes):
             timing = time_calls(partial(predictor, batch_size=size), batch, size, calls, SECONDS_FOR_EACH_ROW)
-            tokens = sum(map(len, predictor.encode(batch))) / len(batch)
-            setting = [file, f"{graph_megabytes(predictor.path):.1f}", str(count or "all"), f"{tokens:.0f}", str(size)]
+            tokens = _mean_tokens(predictor, batch[:TEXTS_RESIZED])
+            setting = [file, f"{graph_megabytes(predictor.path):.1f}", str(count or "all"), tokens, str(size)]
             latencies = [f"{value:.2f}" for value in (timing.p50_ms, timing.p95_ms, timing.p99_ms)]
             yield [*setting, *latencies, f"{timing.texts_per_second:.0f}"]
 
 
-def resized(text: Text, tokens: int, encode: Encoder) -> Text:
+def _inputs(predictor: Predictor, texts: Sequence[Any] | None, lengths: Sequence[int] | None) -> list[list[Any]]:
+    samples: list[Any] = list(texts or predictor.decoder.samples())
+    limit = predictor.settings.get("max_length")
+    if lengths and not (limit and all(len(parts(text)) <= 2 for text in samples)):
+        raise DistillError("--lengths resizes texts and pairs, and these inputs are neither. Leave it out.")
+    if lengths and max(lengths) > limit:
+        raise DistillError(f"The model reads at most {limit} tokens, not {max(lengths)}. Lower --lengths.")
+    chosen = lengths or ([] if texts or not limit else sorted({min(length, limit) for length in DEFAULT_LENGTHS}))
+    encode = predictor.decoder.feeder.encode
+    return [[resized(text, tokens, encode) for text in samples[:TEXTS_RESIZED]] for tokens in chosen] or [samples]
+
+
+def _mean_tokens(predictor: Predictor, inputs: Sequence[Any]) -> str:
+    if "max_length" not in predictor.settings:
+        return "-"
+    rows = predictor.decoder.feeder.encode(predictor.decoder.flattened(inputs))
+    return f"{sum(map(len, rows)) / len(inputs):.0f}"
+
+
+def resized(text: Text, tokens: int, encode: Callable[[Sequence[Text]], list[Any]]) -> Text:
     """The text repeated or cut to so many tokens, special ones included. The two texts of a pair grow alike."""
     repeated = [f"{part} " * (tokens * LONGEST_TOKEN // (len(part) + 1) + 1) for part in parts(text)]
 

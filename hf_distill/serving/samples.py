@@ -1,4 +1,10 @@
-"""Built-in texts, so that an export can be checked and timed without any data."""
+"""Built-in inputs, so that an export can be checked and timed without any data."""
+
+import io
+
+import numpy as np
+
+from hf_distill.serving.pixels import open_image
 
 SAMPLE_TEXTS = (
     "Fine.",
@@ -10,3 +16,14 @@ SAMPLE_TEXTS = (
     "主队加时赛逆转取胜 NBA季后赛席位仍有悬念",
 )
 SAMPLE_PAIRS = tuple(zip(SAMPLE_TEXTS, SAMPLE_TEXTS[2:]))
+
+
+def sample_images() -> list[bytes]:
+    """Smooth colours of several sizes and shapes, as PNG files."""
+    files = []
+    for index, size in enumerate([(40, 30), (32, 32), (97, 250), (300, 200), (64, 48)]):
+        colours = np.random.default_rng(index).integers(256, size=4 * 4 * 3, dtype=np.uint8)
+        image, file = open_image(b"P6 4 4 255\n" + colours.tobytes()), io.BytesIO()
+        image.resize(size).save(file, "PNG")
+        files.append(file.getvalue())
+    return files

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from hf_distill.errors import DistillError
-from hf_distill.models import ModelSource, load_model
-from hf_distill.tasks import DEFAULT_TASK
+from hf_distill.heads import Head
+from hf_distill.models import ModelSource
+from hf_distill.sentences import HEAD
+from hf_distill.tasks import task_of
 
 
 def make_student(teacher: ModelSource, num_layers: int, *, dropout: float | None = None) -> Any:
@@ -19,8 +21,9 @@ def make_student(teacher: ModelSource, num_layers: int, *, dropout: float | None
     The layers are spread evenly from the first, which reads the embeddings, to the last, which the head reads.
     `dropout` replaces every dropout rate of the teacher's config.
     """
-    model = load_model(teacher, DEFAULT_TASK.model_class)
-    check_depth(num_layers, model.config)
+    task = task_of([Head.of(teacher)], role="teacher")
+    model = task.load(teacher)
+    check_depth(num_layers, model)
     config = copy.deepcopy(model.config)
     config.num_hidden_layers = num_layers
     config.dtype = torch.float32
@@ -30,13 +33,13 @@ def make_student(teacher: ModelSource, num_layers: int, *, dropout: float | None
         rates = [name for name, value in config.to_dict().items() if "dropout" in name and isinstance(value, float)]
         config.update(dict.fromkeys(rates, float(dropout)))
     with torch.random.fork_rng(devices=[]):
-        student = type(model)(config)
+        student = task.rebuild(model, config)
 
     kept = _spread(num_layers, _layer_kinds(model.config))
     stacks = [
         re.escape(name)
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers and HEAD not in name
     ]
     in_a_layer = re.compile(rf"^({'|'.join(stacks)})\.(\d+)\.")
     weights = model.state_dict()
@@ -45,7 +48,10 @@ def make_student(teacher: ModelSource, num_layers: int, *, dropout: float | None
     return student.train(model.training)
 
 
-def check_depth(num_layers: int, config: Any) -> None:
+def check_depth(num_layers: int, model: Any) -> None:
+    config = getattr(model, "config", None)
+    if config is None or hasattr(config, "depths") or not hasattr(config, "num_hidden_layers"):
+        raise DistillError(f"A {type(model).__name__} is no stack of like layers to cut from. Name a smaller student.")
     if not isinstance(num_layers, int) or not 1 <= num_layers <= config.num_hidden_layers:
         raise DistillError(
             f"Cannot cut {num_layers!r} layers from a model that has {config.num_hidden_layers}. "

@@ -1,23 +1,76 @@
 """One file for each task. No other code asks which task it is dealing with."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from hf_distill.errors import DistillError
+from hf_distill.data.columns import matching_column
+from hf_distill.data.corpus import Named, find_columns
+from hf_distill.data.table import Table
+from hf_distill.errors import DistillError, listed
+from hf_distill.heads import Head
 from hf_distill.tasks.base import Task
+from hf_distill.tasks.base.training import Example
+from hf_distill.tasks.embeddings import Embeddings
+from hf_distill.tasks.image_classification import ImageClassification
+from hf_distill.tasks.masked_lm import MaskedLM
+from hf_distill.tasks.multi_label import MultiLabel
+from hf_distill.tasks.question_answering import QuestionAnswering
+from hf_distill.tasks.regression import Regression
+from hf_distill.tasks.reranking import Reranking
 from hf_distill.tasks.text_classification import TextClassification
+from hf_distill.tasks.token_classification import TokenClassification
 
-TASKS: tuple[Task, ...] = (TextClassification(),)
-DEFAULT_TASK = TASKS[0]
+# Where several would do, the first is taken.
+KINDS = (
+    *(TextClassification, TokenClassification, MultiLabel, QuestionAnswering, Reranking, Regression),
+    *(ImageClassification, Embeddings, MaskedLM),
+)
+TASKS: dict[str, Task] = {kind.name: kind() for kind in KINDS}
 
 
-def task_of(model: Any, role: str) -> Task:
-    """The task that a model's head is built for."""
-    for task in TASKS:
-        if task.fits(model):
-            return task
-    config = getattr(model, "config", None)
-    raise DistillError(
-        f"The {role} is a {type(model).__name__} with num_labels={getattr(config, 'num_labels', None)} and "
-        f"problem_type={getattr(config, 'problem_type', None)!r}, a task that hf_distill does not support. "
-        f"Use {' or '.join(task.description for task in TASKS)}."
-    )
+def task_named(name: str) -> Task:
+    if name not in TASKS:
+        raise DistillError(f"There is no task {name!r}. Use one of {listed(TASKS)}.")
+    return TASKS[name]
+
+
+def check_fit(task: Task, head: Head, role: str) -> None:
+    if not task.fits(head):
+        others = [name for name, each in TASKS.items() if each.fits(head)]
+        advice = f"It is one for the task {' or '.join(others)}" if others else "hf_distill has no task for it"
+        raise DistillError(f"The {role} is {head}, which does not do the task {task.name}. {advice}.")
+
+
+def task_of(heads: Sequence[Head], example: Example | None = None, role: str = "model") -> Task:
+    """The task that these models are built for. Among several, an example of the data decides."""
+    fitting = [task for task in TASKS.values() if task.fits(heads[0])]
+    if not fitting:
+        raise DistillError(f"The {role} is {heads[0]}, and hf_distill has no task for it. It does {listed(TASKS)}.")
+    fitting = [task for task in fitting if all(map(task.fits, heads))] or fitting
+    return next((task for task in fitting if task.suits_example(example or {})), fitting[0])
+
+
+def task_for_data(head: Head, tables: Sequence[Table], named: Named) -> Task:
+    """The teacher's own task if the data suits that, and otherwise the one that the labels are for."""
+    fitting = [task for task in TASKS.values() if task.fits(head)]
+    trained_for = [task for task in fitting if not task.learns_without_labels]
+    pretrained_on = [task for task in fitting if task.learns_without_labels]
+    others = [
+        task for task in TASKS.values() if not task.learns_without_labels and head.main_input in (None, task.main_input)
+    ]
+    choices: list[tuple[list[Task], Callable[[Task], bool]]] = [
+        (trained_for + pretrained_on, lambda task: _suits(task, tables, named, labelled=True)),
+        (trained_for, lambda task: _suits(task, tables, named, labelled=False) or len(trained_for) == 1),
+        (others, lambda task: _suits(task, tables, named, labelled=True)),
+        (pretrained_on, lambda task: _suits(others[0], tables, named, labelled=False)),
+    ]
+    found = (task for tasks, holds in choices for task in tasks if holds(task))
+    return next(found, (trained_for or others)[0])
+
+
+def _suits(task: Task, tables: Sequence[Table], named: Named, labelled: bool) -> bool:
+    try:
+        _, labels = find_columns(task, tables, named)
+        table = next((each for each in tables if labels and matching_column(each, labels[0])), tables[0])
+        return bool(labels) == labelled and task.suits(table, [matching_column(table, name) or name for name in labels])
+    except DistillError:
+        return False

@@ -5,31 +5,33 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_distill.features.alignment import UNALIGNED
+from hf_distill.features.capture import is_feature
 from hf_distill.models import on_device, only
-from hf_distill.tasks.base import Batch
-from hf_distill.teachers.base import ALIGNED, Teacher, is_hidden
-from hf_distill.teachers.views import OwnTokens, SharedTokens
+from hf_distill.tasks.base import Batch, Task
+from hf_distill.teachers.base import ALIGNED, Teacher
+from hf_distill.teachers.views import View
 
 
 @dataclass
 class AdaptedTeacher(Teacher):
     source: Teacher
-    view: SharedTokens | OwnTokens
+    task: Task
+    view: View
     input_names: frozenset[str] | None
     class_order: list[int] | None
 
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
-        outputs = self.source(only(self.view.inputs(batch), self.input_names), names)
+        read = self.input_names and self.input_names | {*self.task.derived_keys}
+        outputs = self.source(only(self.view.inputs(batch), read), names)
+        device = next(iter(outputs.values())).device
         if self.class_order is not None and "logits" in outputs:
-            logits = outputs["logits"]
-            outputs["logits"] = logits[..., on_device(torch.tensor(self.class_order), logits.device)]
-        hidden = list(filter(is_hidden, names))
-        if hidden and (positions := self.view.alignment(batch)) is not None:
-            positions = on_device(positions, outputs[hidden[0]].device)
-            rows = torch.arange(len(positions), device=positions.device)[:, None]
-            outputs |= {name: outputs[name][rows, positions] for name in hidden}
-            outputs[ALIGNED] = positions != UNALIGNED
+            outputs["logits"] = outputs["logits"][..., on_device(torch.tensor(self.class_order), device)]
+        by_token = [name for name in names if is_feature(name) and outputs[name].ndim == 3]
+        alignment = self.view.alignment(batch, device) if by_token or self.task.outputs_by_token else None
+        for name in names & {*self.task.output_names}:
+            outputs[name] = self.task.for_student(name, outputs[name], batch, alignment)
+        if alignment is not None:
+            outputs |= {name: alignment.picked(outputs[name]) for name in by_token} | {ALIGNED: alignment.covered}
         return outputs
 
     def end_epoch(self) -> None:

@@ -1,7 +1,7 @@
 """From the trainer's arguments to its teacher: load each model, and put its cache and its view in front of it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,22 @@ from typing import Any
 import torch
 
 from hf_distill.arguments import DistillationArguments
-from hf_distill.classes import class_names, class_order
+from hf_distill.classes import class_order
 from hf_distill.errors import DistillError, listed
-from hf_distill.models import fingerprint, input_names, length_limit, load_model, load_tokenizer
-from hf_distill.tasks import task_of
+from hf_distill.heads import Head
+from hf_distill.images import pixel_settings
+from hf_distill.models import fingerprint, input_names, length_limit
+from hf_distill.serving.pixels import Pixels
+from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task
 from hf_distill.teachers.adapted import AdaptedTeacher
 from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.cache import CachedTeacher
 from hf_distill.teachers.ensemble import Ensemble
 from hf_distill.teachers.live import LiveTeacher
+from hf_distill.teachers.retokenizing import find_text_columns, same_tokens
 from hf_distill.teachers.store import RowStore
-from hf_distill.teachers.views import TEACHER_PREFIX, Example, OwnTokens, SharedTokens, find_text_columns, same_tokens
+from hf_distill.teachers.views import TEACHER_PREFIX, Example, OwnPixels, OwnTokens, View, WithSegments
 
 CACHE_FOLDER = "teacher_cache"
 
@@ -30,53 +34,55 @@ class Teachers(Ensemble):
 
     def __init__(
         self,
-        sources: Any,
-        tokenizers: Any,
-        student: Any,
-        student_tokenizer: Any,
+        models: Sequence[Any],
+        processors: Any,
+        student: tuple[Any, Any],
         examples: Sequence[Example],
         task: Task,
-        args: DistillationArguments,
+        objective: Any,
         dtype: torch.dtype,
         shortcuts: bool,
+        cached: bool,
     ) -> None:
-        sources = _as_list(sources)
-        tokenizers = _as_list(tokenizers) if isinstance(tokenizers, list | tuple) else [tokenizers] * len(sources)
-        if len(tokenizers) != len(sources):
+        """`student` is the model and its processor. `objective` has the `args`, and the `temperature` at each step."""
+        args = objective.args
+        processors = as_list(processors) if isinstance(processors, list | tuple) else [processors] * len(models)
+        if len(processors) != len(models):
             raise DistillError(
-                f"teacher_processing_class has {len(tokenizers)} entries for {len(sources)} teachers. "
+                f"teacher_processing_class has {len(processors)} entries for {len(models)} teachers. "
                 "Give one for each, with None for a teacher that is stored with its tokenizer."
             )
-        weights = _weights(args.teacher_weights, len(sources))
-        self.models = [load_model(source, task.model_class) for source in sources]
-        self.fingerprints = [fingerprint(model) for model in self.models]
-        self.own_views: list[OwnTokens] = []
+        weights = _weights(args.teacher_weights, len(models))
+        self.models, self.fingerprints = models, list(map(fingerprint, models))
+        self.own_views: list[View] = []
         self.caches: list[CachedTeacher] = []
         cache_folder = Path(args.teacher_cache_dir or Path(args.output_dir or ".", CACHE_FOLDER)).expanduser()
         open_store = partial(RowStore, cache_folder, max_bytes=int(args.teacher_cache_max_gb * 1e9), in_use=set())
 
         members = []
-        for index, (model, tokenizer) in enumerate(zip(self.models, tokenizers)):
-            task_of(model, "teacher")
-            if not set(model.parameters()).isdisjoint(student.parameters()):
+        for index, teacher in enumerate(zip(models, processors)):
+            model = teacher[0]
+            check_fit(task, Head.of(model), "teacher")
+            if not set(model.parameters()).isdisjoint(student[0].parameters()):
                 raise DistillError(
                     "The student shares parameters with the teacher, which is frozen. "
                     "Build the student with `make_student` or `copy.deepcopy`."
                 )
-            live = LiveTeacher(model, args.device, dtype, shortcuts)
+            live = LiveTeacher(model, task, args.device, dtype, shortcuts)
             source: Teacher = live
-            if args.teacher_cache != "off":
+            if cached:
                 source = CachedTeacher(live, self.fingerprints[index], open_store, auto=args.teacher_cache == "auto")
                 self.caches.append(source)
-            if tokenizer is None:
-                tokenizer = load_tokenizer(model)
-            view = _view(index, model, tokenizer, student, student_tokenizer, examples, args)
-            if isinstance(view, OwnTokens):
+            sides = [
+                (each, task.load_processor(each) if given is None else given) for each, given in (student, teacher)
+            ]
+            view = VIEWS[task.main_input](f"{TEACHER_PREFIX}{index}.", *sides, examples, task, args)
+            if view.columns:
                 self.own_views.append(view)
-            order = class_order(class_names(student), class_names(model))
-            members.append(AdaptedTeacher(source, view, input_names(model), order))
-        # The temperature is read at each step, since a search or a callback may change it.
-        super().__init__(members, weights, lambda outputs, shares: task.mix(outputs, shares, args.temperature))
+            # A module that names no classes has those of the first teacher.
+            order = class_order(task.classes(student[0]) or task.classes(models[0]), task.classes(model))
+            members.append(AdaptedTeacher(source, task, view, input_names(model), order))
+        super().__init__(members, weights, lambda outputs, shares: task.mix(outputs, shares, objective.temperature))
 
     def columns(self) -> list[str]:
         """The columns of the data set that a teacher reads."""
@@ -84,7 +90,7 @@ class Teachers(Ensemble):
         return texts + [name for model in self.models for name in sorted(input_names(model) or ())]
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
@@ -95,21 +101,26 @@ def _weights(given: Sequence[float] | None, count: int) -> list[float]:
     return [weight / sum(weights) for weight in weights]
 
 
-def _view(
-    index: int,
-    model: Any,
-    tokenizer: Any,
-    student: Any,
-    student_tokenizer: Any,
+def _view_of_images(prefix: str, student: tuple[Any, Any], teacher: tuple[Any, Any], *_: Any) -> View:
+    if student[1] is None or teacher[1] is None:
+        return View()
+    ours, theirs = pixel_settings(student[1]), pixel_settings(teacher[1])
+    return View() if ours == theirs else OwnPixels(prefix, Pixels(ours), Pixels(theirs))
+
+
+def _view_of_texts(
+    prefix: str,
+    student: tuple[Any, Any],
+    teacher: tuple[Any, Any],
     examples: Sequence[Example],
+    task: Task,
     args: DistillationArguments,
-) -> SharedTokens | OwnTokens:
+) -> View:
+    (model, tokenizer), student_tokenizer = teacher, student[1]
+    if tokenizer is None or student_tokenizer is None or task.shares_tokens:
+        _check_vocabulary_sizes(student[0], model)
     if student_tokenizer is None:
-        student_tokenizer = load_tokenizer(student)
-    if tokenizer is None or student_tokenizer is None:
-        _check_vocabulary_sizes(student, model)
-    if student_tokenizer is None:
-        return SharedTokens()
+        return View()
     # A fast tokenizer remembers its last truncation and saves it, and the student's is saved with the student.
     tokenizer, student_tokenizer = copy.deepcopy((tokenizer, student_tokenizer))
     named = tuple(column for column in (args.text_column, args.text_pair_column) if column)
@@ -122,17 +133,24 @@ def _view(
         reads_segments = getattr(getattr(model, "config", None), "type_vocab_size", 0) > 1 and (
             tokenizer is None or any(tokenizer("a", "b").get("token_type_ids", ()))
         )
-        return SharedTokens(student_tokenizer.sep_token_id if reads_segments and len(columns) != 1 else None)
+        may_be_pairs = len(columns) != 1 and not task.shares_tokens
+        return WithSegments(student_tokenizer.sep_token_id) if reads_segments and may_be_pairs else View()
+    if task.shares_tokens:
+        raise DistillError(f"The task {task.name} compares guesses over the vocabulary. Use the teacher's tokenizer.")
 
-    if examples and not (columns and all(column in examples[0] for column in columns)):
+    if examples and not (columns and {*columns} <= examples[0].keys()):
         raise DistillError(
             "The teacher's tokenizer differs from the student's, so it must read the text itself, but the training "
             f"data (columns {', '.join(examples[0])}) lacks the text that `input_ids` was made from. Keep the text "
             "columns when you tokenize, and name them in text_column and text_pair_column if you changed the text "
             "or tokenize it in the collator."
         )
-    limit = length_limit(model, tokenizer, args.max_length)
-    return OwnTokens(f"{TEACHER_PREFIX}{index}.", tokenizer, student_tokenizer, columns or ("text",), limit)
+    # Where each of the student's tokens needs a target, the teacher must not stop short of them.
+    limit = length_limit(model, tokenizer, None if task.outputs_by_token else args.max_length)
+    return OwnTokens(prefix, (student_tokenizer, tokenizer), columns or ("text",), limit, task.outputs_by_token)
+
+
+VIEWS: dict[str, Callable[..., View]] = {"input_ids": _view_of_texts, "pixel_values": _view_of_images}
 
 
 def _check_vocabulary_sizes(student: Any, teacher: Any) -> None:

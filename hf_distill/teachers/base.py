@@ -6,9 +6,8 @@ from torch import Tensor
 
 from hf_distill.tasks.base import Batch
 
-HIDDEN = "hidden_states"
 ALIGNED = "aligned_tokens"
-"""An output that marks the student's tokens for which the teacher's hidden states hold a target."""
+"""An output that marks the student's tokens for which a teacher with other tokens has a target."""
 
 
 class Teacher(ABC):
@@ -21,11 +20,3 @@ class Teacher(ABC):
 
     def end_epoch(self) -> None:  # noqa: B027
         """Told after each pass over the training data."""
-
-
-def hidden_name(layer: int) -> str:
-    return f"{HIDDEN}.{layer}"
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(HIDDEN)

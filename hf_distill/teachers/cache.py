@@ -7,9 +7,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from hf_distill.features.capture import is_feature
 from hf_distill.models import on_device
-from hf_distill.tasks.base import Batch, real_tokens
-from hf_distill.teachers.base import Teacher, is_hidden
+from hf_distill.tasks.base import Batch, Task, real_tokens
+from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.live import LiveTeacher
 from hf_distill.teachers.resident import ResidentRows, Row
 from hf_distill.teachers.store import RowStore
@@ -38,21 +39,21 @@ class CachedTeacher(Teacher):
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
         if self.watch.changed():
             return self.live(batch, names)
-        real = real_tokens(batch).cpu()
-        keys = _row_keys(batch, real)
+        padding = _Padding(self.live.task, {name: value.cpu() for name, value in batch.items()})
+        keys = padding.row_keys()
         store = self._store(names)
         rows = self.resident.read(names, keys)
         stored = {key: safetensors.torch.load(value) for key, value in store.read(set(keys) - rows.keys()).items()}
         self.hits += len(rows) + len(stored)
         if missing := {key: index for index, key in enumerate(keys) if key not in rows and key not in stored}:
             self.misses += len(missing)
-            fresh = dict(zip(missing, self._compute(batch, real, list(missing.values()), names)))
+            fresh = dict(zip(missing, self._compute(batch, padding, list(missing.values()), names)))
             # Asked again, since from a GPU the first answer may be a step old.
             if self.writing and not self.watch.changed():
                 self.has_room = store.write({key: safetensors.torch.save(row) for key, row in fresh.items()})
             stored |= fresh
         rows |= self.resident.move(names, stored, keep=self.writing)
-        return {name: _collate([rows[key][name] for key in keys], name, real) for name in names}
+        return {name: padding.restored(name, [rows[key][name] for key in keys]) for name in names}
 
     @property
     def is_storing(self) -> bool:
@@ -71,34 +72,50 @@ class CachedTeacher(Teacher):
             self.stores[names] = self.open_store(xxhash.xxh3_128_hexdigest(identity.encode()))
         return self.stores[names]
 
-    def _compute(self, batch: Batch, real: Tensor, indices: list[int], names: frozenset[str]) -> list[Row]:
+    def _compute(self, batch: Batch, padding: "_Padding", indices: list[int], names: frozenset[str]) -> list[Row]:
         outputs = self.live({name: value[indices] for name, value in batch.items()}, names)
         stored = {
-            name: value.to("cpu", self.hidden_dtype if is_hidden(name) else None) for name, value in outputs.items()
+            name: each.to("cpu", self.hidden_dtype if is_feature(name) else None) for name, each in outputs.items()
         }
         return [
-            {name: value[row][real[index]] if is_hidden(name) else value[row] for name, value in stored.items()}
+            {name: padding.removed(name, value[row], index) for name, value in stored.items()}
             for row, index in enumerate(indices)
         ]
 
 
-def _row_keys(batch: Batch, real: Tensor) -> list[bytes]:
-    arrays = {name: batch[name].cpu().numpy() for name in sorted(batch)}
-    keys = []
-    for index, mask in enumerate(real.numpy()):
-        # Padding on the left shifts every position, which changes the outputs of many models.
-        digest = xxhash.xxh3_128(b"%d" % mask.argmax())
-        for name, array in arrays.items():
-            values = array[index][mask] if array.shape[:2] == real.shape else array[index]
-            digest.update(name.encode() + values.tobytes())
-        keys.append(digest.digest())
-    return keys
+class _Padding:
+    """Where a batch is padded, in its inputs and in the teacher's outputs."""
 
+    def __init__(self, task: Task, batch: Batch) -> None:
+        self.task, self.batch = task, batch
+        self.tokens = real_tokens(batch) if "input_ids" in batch else None
+        self.outputs = task.output_mask(batch)
 
-def _collate(rows: list[Tensor], name: str, real: Tensor) -> Tensor:
-    if not is_hidden(name):
-        return torch.stack(rows)
-    # By position, not by mask: a device would have to tell the host how many tokens a mask picks.
-    positions = on_device(real.flatten().nonzero().squeeze(1), rows[0].device)
-    padded = rows[0].new_zeros(real.numel(), rows[0].shape[-1]).index_copy_(0, positions, torch.cat(rows))
-    return padded.view(*real.shape, -1).float()
+    def row_keys(self) -> list[bytes]:
+        arrays = {name: self.batch[name].numpy() for name in sorted(self.batch)}
+        masks = {name: self.outputs if name in self.task.derived_keys else self.tokens for name in arrays}
+        real = {n: mask.numpy() for n, mask in masks.items() if mask is not None and mask.shape == arrays[n].shape[:2]}
+        keys = []
+        for index in range(len(arrays[self.task.main_input])):
+            # Padding on the left shifts every position, which changes the outputs of many models.
+            digest = xxhash.xxh3_128(b"%d" % (real["input_ids"][index].argmax() if real else 0))
+            for name, array in arrays.items():
+                values = array[index][real[name][index]] if name in real else array[index]
+                digest.update(name.encode() + values.tobytes())
+            keys.append(digest.digest())
+        return keys
+
+    def removed(self, name: str, row: Tensor, index: int) -> Tensor:
+        mask = self._mask(name, row)
+        return row.contiguous() if mask is None else row[mask[index]]
+
+    def restored(self, name: str, rows: list[Tensor]) -> Tensor:
+        if (mask := self._mask(name, rows[0])) is None:
+            return torch.stack(rows).float()
+        # By position, not by mask: a device would have to tell the host how many tokens a mask picks.
+        positions = on_device(mask.flatten().nonzero().squeeze(1), rows[0].device)
+        padded = rows[0].new_zeros(mask.numel(), *rows[0].shape[1:]).index_copy_(0, positions, torch.cat(rows))
+        return padded.unflatten(0, mask.shape).float()
+
+    def _mask(self, name: str, row: Tensor) -> Tensor | None:
+        return self.outputs if name in self.task.output_names else self.tokens if row.ndim == 2 else None

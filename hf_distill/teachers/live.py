@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from hf_distill.errors import DistillError, listed
-from hf_distill.models import as_outputs, autocast, on_device, untrained_weights
+from hf_distill.features.capture import Capture, is_feature
+from hf_distill.features.layout import check_tokens
+from hf_distill.models import autocast, input_names, on_device
 from hf_distill.shortcuts import Shortcuts
-from hf_distill.tasks.base import Batch
-from hf_distill.teachers.base import HIDDEN, Teacher, hidden_name, is_hidden
+from hf_distill.tasks.base import Batch, Task
+from hf_distill.teachers.base import Teacher
 
 
 class LiveTeacher(Teacher):
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, shortcuts: bool = True) -> None:
-        if missing := untrained_weights(model):
+    def __init__(
+        self, model: Any, task: Task, device: torch.device, dtype: torch.dtype, shortcuts: bool = True
+    ) -> None:
+        if missing := task.untrained(model):
             raise DistillError(
                 f"The teacher's checkpoint lacks {listed(missing, most=4)}, so its predictions are random. "
                 "Use a fine-tuned teacher, or call `distill()`, which fine-tunes it first."
@@ -23,23 +27,27 @@ class LiveTeacher(Teacher):
         self.model = model.eval().requires_grad_(False)
         if not getattr(model, "hf_device_map", None):
             model.to(device)
-        self.device, self.dtype = device, dtype
+        self.task, self.device, self.dtype, self.input_names = task, device, dtype, input_names(model)
         self.shortcuts = Shortcuts(model) if shortcuts else None
+        self._captures: dict[frozenset[str], Capture] = {}
 
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
         if self.model.training:
             self.model.eval()
-        options = {"output_hidden_states": True} if any(map(is_hidden, names)) else {}
-        last_layer = hidden_name(getattr(getattr(self.model, "config", None), "num_hidden_layers", -1))
-        shortcuts = self.shortcuts.taken(first_token_only=last_layer not in names) if self.shortcuts else nullcontext()
+        if names not in self._captures:
+            self._captures[names] = Capture(self.model, list(filter(is_feature, names)), "teacher")
+        capture, inputs = self._captures[names], on_device(batch, self.device)
+        shortcuts = self.shortcuts.taken(self.shortcuts.can_skip(capture.names)) if self.shortcuts else nullcontext()
         # Not `inference_mode`: its tensors cannot be the target of a loss that saves them for the backward pass.
-        with torch.no_grad(), autocast(self.device, self.dtype), shortcuts:
-            available = dict(as_outputs(self.model(**on_device(batch, self.device), **options)))
-        available |= {hidden_name(layer): state for layer, state in enumerate(available.pop(HIDDEN, None) or ())}
+        with torch.no_grad(), autocast(self.device, self.dtype), shortcuts, capture.recording():
+            returned = self.task.forward(self.model, self.model, inputs, self.input_names, **capture.options)
+            features = capture.features(returned)
+        check_tokens(features, inputs, "teacher")
+        available = {name: value for name, value in returned.items() if isinstance(value, Tensor)} | features
         if unknown := names - available.keys():
             raise DistillError(f"The teacher has no output {listed(unknown)}. Read one of {listed(available, 30)}.")
         outputs = {name: available[name].float() for name in names}
-        if broken := [name for name in names if not is_hidden(name) and not outputs[name].isfinite().all()]:
+        if broken := [name for name in names if not is_feature(name) and not outputs[name].isfinite().all()]:
             raise DistillError(
                 f"The teacher's {listed(broken)} are not finite (NaN or infinite) when run in {self.dtype}. "
                 "Check its weights; if it overflows in half precision, train with bf16 or in fp32."

@@ -1,115 +1,144 @@
-"""How a teacher sees a batch that was tokenized for the student."""
+"""How a teacher sees a batch that was made for the student."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hf_distill.errors import DistillError
-from hf_distill.features.alignment import UNALIGNED, align_tokens
+from hf_distill.features.alignment import UNALIGNED, Alignment, Tokenized, align_tokens
+from hf_distill.images import IMAGE_COLUMNS, image_of
+from hf_distill.models import on_device
+from hf_distill.serving.pixels import Pixels
 from hf_distill.tasks.base import Batch, real_tokens
+from hf_distill.tasks.base.groups import model_rows
+from hf_distill.teachers.retokenizing import OFFSETS, as_tokenized, texts_of
 
 Example = Mapping[str, Any]
 
 TEACHER_PREFIX = "teacher_view"
-PROBES = ("Hello, WORLD! It's  12.5% naïve Café.", "NBA总决赛：第3场 😀", "Привет\tмир ﬁn")
+FORWARD, BACKWARD = "teacher_tokens", "student_tokens"
 
 
-def same_tokens(student: Any, teacher: Any) -> bool:
-    """Whether two tokenizers give the same ids. An equal vocabulary is not enough: one of them may lower-case."""
-    if student is teacher:
-        return True
-    if student.get_vocab() != teacher.get_vocab():
-        return False
-    texts = list(PROBES)
-    return bool(student(texts, texts[::-1])["input_ids"] == teacher(texts, texts[::-1])["input_ids"])
+class View:
+    """The teacher reads the student's batch as it is."""
 
+    columns: Sequence[str] = ()
+    """What it needs of an example besides."""
 
-def find_text_columns(examples: Sequence[Example], tokenizer: Any) -> tuple[str, ...]:
-    """The column, or pair of columns, that these examples were tokenized from; empty if it is gone."""
-    if not examples or "input_ids" not in examples[0]:
-        return ()
-    candidates = [name for name, value in examples[0].items() if isinstance(value, str)]
-    ids = [_real_ids(example) for example in examples]
-    for columns in (*permutations(candidates, 1), *permutations(candidates, 2)):
-        if all(_encode(row, columns, tokenizer, len(own))["input_ids"] == own for row, own in zip(examples, ids)):
-            return columns
-    return ()
+    def collate(self, examples: Sequence[Example], batch: Batch) -> dict[str, Tensor]:
+        """What `TeacherCollator` adds to each batch."""
+        return {}
 
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        return {name: value for name, value in batch.items() if TEACHER_PREFIX not in name}
 
-def _real_ids(example: Example) -> list[int]:
-    ids = torch.as_tensor(example["input_ids"])
-    return (ids[torch.as_tensor(example["attention_mask"]).bool()] if "attention_mask" in example else ids).tolist()
-
-
-def _encode(example: Example, columns: Sequence[str], tokenizer: Any, length: int) -> Any:
-    texts = [example[column] or "" for column in columns]
-    return tokenizer(*texts, truncation=True, max_length=length)
+    def alignment(self, batch: Batch, device: torch.device) -> Alignment | None:
+        return None
 
 
 @dataclass
-class SharedTokens:
-    """The teacher reads the student's ids."""
+class WithSegments(View):
+    """For a teacher that needs the segment ids of pairs, which DistilBERT's tokenizer does not make."""
 
-    separator_id: int | None = None
-    """Set for a teacher that needs the segment ids of pairs, which DistilBERT's tokenizer does not make."""
+    separator_id: int
 
     def inputs(self, batch: Batch) -> dict[str, Tensor]:
-        inputs = dict(batch)
-        if self.separator_id is not None and "token_type_ids" not in batch:
+        inputs = super().inputs(batch)
+        if "token_type_ids" not in batch:
             separators = (batch["input_ids"] == self.separator_id).long()
             in_second_text = separators.cumsum(-1) - separators > 0
             inputs["token_type_ids"] = in_second_text.long() * batch.get("attention_mask", 1)
         return inputs
 
-    def alignment(self, batch: Batch) -> Tensor | None:
-        return None
 
+class OwnTokens(View):
+    """The teacher reads the text through its own tokenizer."""
 
-@dataclass
-class OwnTokens:
-    """The teacher reads the text through its own tokenizer. `TeacherCollator` adds the result to each batch."""
-
-    prefix: str
-    tokenizer: Any
-    student_tokenizer: Any
-    columns: tuple[str, ...]
-    max_length: int
+    def __init__(
+        self, prefix: str, tokenizers: tuple[Any, Any], texts: Sequence[str], max_length: int, must_align: bool
+    ) -> None:
+        """`tokenizers` are the student's and the teacher's, and `texts` the columns of the text."""
+        self.prefix, self.texts, self.max_length, self.must_align = prefix, texts, max_length, must_align
+        self.student_tokenizer, self.tokenizer = tokenizers
+        self.columns = (*texts, OFFSETS)
 
     def collate(self, examples: Sequence[Example], batch: Batch) -> dict[str, Tensor]:
-        texts = [[example[column] or "" for example in examples] for column in self.columns]
-        encoded = self.tokenizer(*texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt")
+        rows, real = model_rows(examples), real_tokens(batch)
+        if not {*self.texts} <= rows[0].keys():  # data for evaluation needs no text, as the teacher does not read it
+            return {}
+        can_align = self.tokenizer.is_fast and self.student_tokenizer.is_fast
+        lengths = real.sum(-1).tolist()
+        ours = [can_align and as_tokenized(row, self.texts, self.student_tokenizer, n) for row, n in zip(rows, lengths)]
+        texts = [each.texts if each else texts_of(row, self.texts) for each, row in zip(ours, rows)]
+        options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_tensors": "pt"}
+        encoded = self.tokenizer(*map(list, zip(*texts)), **options)
         tensors = dict(encoded)
-        if self.tokenizer.is_fast and self.student_tokenizer.is_fast:
-            tensors["alignment"] = torch.full_like(batch["input_ids"], UNALIGNED)
-            real = real_tokens(batch)
-            for row, example in enumerate(examples):
-                student = _encode(example, self.columns, self.student_tokenizer, int(real[row].sum())).encodings[0]
-                if len(student) == real[row].sum():  # a collator that adds tokens leaves nothing to align by
-                    tensors["alignment"][row, real[row]] = torch.tensor(align_tokens(student, encoded.encodings[row]))
+        if can_align:
+            forward = tensors[FORWARD] = torch.full_like(batch["input_ids"], UNALIGNED)
+            backward = tensors[BACKWARD] = torch.full((len(rows), 2, encoded["input_ids"].shape[1]), UNALIGNED)
+            for row, (student, encoding) in enumerate(zip(ours, encoded.encodings)):
+                if student:
+                    places, own = real[row].nonzero()[:, 0], torch.tensor(encoding.attention_mask).nonzero()[:, 0]
+                    unpadded = slice(int(own[0]), int(own[-1]) + 1)
+                    teacher = Tokenized(student.texts, encoding.offsets[unpadded], encoding.sequence_ids[unpadded])
+                    forward[row, places] = _placed(align_tokens(student, teacher)[0], own)
+                    backward[row][:, own] = _placed(align_tokens(teacher, student), places)
+                elif self.must_align:
+                    raise DistillError(
+                        f"A row's tokens are not those of its text ({texts[row][-1][:40]!r}...), so the teacher's cannot "
+                        f"be aligned with them. If it is a window of a longer text, keep its `{OFFSETS}`."
+                    )
         return {self.prefix + name: tensor for name, tensor in tensors.items()}
 
     def inputs(self, batch: Batch) -> dict[str, Tensor]:
         if self.prefix + "input_ids" not in batch:
             raise DistillError(
-                f"The teacher has its own tokenizer, but this batch was not made from the column {self.columns[0]!r} "
+                f"The teacher has its own tokenizer, but this batch was not made from the column {self.texts[0]!r} "
                 "by the trainer's collator. Keep that column in every data set that the teacher reads."
             )
-        names = [name for name in batch if name.startswith(self.prefix) and name != self.prefix + "alignment"]
-        return {name.removeprefix(self.prefix): batch[name] for name in names}
+        own = {name.removeprefix(self.prefix): value for name, value in batch.items() if name.startswith(self.prefix)}
+        return {name: value for name, value in own.items() if name not in (FORWARD, BACKWARD)}
 
-    def alignment(self, batch: Batch) -> Tensor:
-        """For each of the student's tokens, the position of the teacher's token for the same text."""
-        if self.prefix + "alignment" not in batch:
+    def alignment(self, batch: Batch, device: torch.device) -> Alignment:
+        if self.prefix + FORWARD not in batch:
             raise DistillError(
-                "Hidden states of two tokenizers are aligned by character offsets, which only fast tokenizers give. "
+                "The tokens of two tokenizers are aligned by character offsets, which only fast tokenizers give. "
                 "Load both with use_fast=True, or set hidden_weight=0."
             )
-        alignment: Tensor = batch[self.prefix + "alignment"]
-        return alignment
+        return Alignment(*on_device([batch[self.prefix + name] for name in (FORWARD, BACKWARD)], device))
+
+
+def _placed(aligned: Any, places: Tensor) -> Tensor:
+    """From the numbers of real tokens to their positions in a padded row."""
+    return functional.pad(places, (0, 1), value=UNALIGNED)[torch.from_numpy(aligned)]
+
+
+class OwnPixels(View):
+    """The teacher sees the student's crop at its own size and in its own units."""
+
+    columns = IMAGE_COLUMNS
+
+    def __init__(self, prefix: str, student: Pixels, teacher: Pixels) -> None:
+        self.key, self.student, self.teacher = f"{prefix}pixel_values", student, teacher
+
+    def collate(self, examples: Sequence[Example], batch: Batch) -> dict[str, Tensor]:
+        if "pixel_values" not in examples[0]:
+            feed = self.teacher.feed(self.teacher.encode(list(map(image_of, examples))))
+            return {self.key: torch.from_numpy(feed["pixel_values"])}
+        # The user's own transform has cropped the image, and only its result shows how.
+        (shift, gain), (own_shift, own_gain) = (
+            (torch.from_numpy(each.shift), torch.from_numpy(each.gain)) for each in (self.student, self.teacher)
+        )
+        plain = (batch["pixel_values"] - shift) / gain
+        resized = functional.interpolate(plain, self.teacher.settings["size"], mode="bicubic", antialias=True)
+        return {self.key: resized * own_gain + own_shift}
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        return {"pixel_values": batch[self.key]}
 
 
 @dataclass
@@ -117,13 +146,12 @@ class TeacherCollator:
     """Wraps the user's collator, which sees the texts only if it has to tokenize them."""
 
     collator: Callable[[list[Example]], Batch]
-    views: Sequence[OwnTokens]
+    views: Sequence[View]
 
     def __call__(self, examples: list[Example]) -> dict[str, Any]:
-        columns = {column for view in self.views for column in view.columns}
-        hidden = columns if "input_ids" in examples[0] else ()
+        is_prepared = "input_ids" in examples[0] or "pixel_values" in examples[0]
+        hidden = {column for view in self.views for column in view.columns} if is_prepared else ()
         batch = dict(self.collator([{k: v for k, v in example.items() if k not in hidden} for example in examples]))
-        if columns <= examples[0].keys():  # data for evaluation needs no text, as the teacher does not read it
-            for view in self.views:
-                batch |= view.collate(examples, batch)
+        for view in self.views:
+            batch |= view.collate(examples, batch)
         return batch

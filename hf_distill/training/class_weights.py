@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 from torch import Tensor
 
 from hf_distill.errors import DistillError, listed
 from hf_distill.losses.logits import NO_LABEL
-from hf_distill.training.guards import LABEL_COLUMNS
+from hf_distill.tasks.base.training import LABEL_COLUMNS
 
 
 def class_weights(setting: Sequence[float] | str, dataset: Any, classes: Sequence[str] | None) -> Tensor:
@@ -26,6 +27,6 @@ def class_weights(setting: Sequence[float] | str, dataset: Any, classes: Sequenc
         if isinstance(dataset, datasets.Dataset)
         else [dataset[i][column] for i in range(len(dataset))]
     )
-    labels = torch.as_tensor(values)
+    labels = torch.from_numpy(np.hstack(list(values)))
     counts = labels[labels != NO_LABEL].bincount(minlength=len(classes or ()))
     return torch.where(counts > 0, counts.sum() / ((counts > 0).sum() * counts), 1.0)

@@ -12,6 +12,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from hf_distill.data.sampler import SimilarLengthSampler
 from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch, Task, Unit
+from hf_distill.training.objective import Balance
 from hf_distill.training.terms import UNITS, FiniteCheck
 from hf_distill.training.transfer import Transfer
 
@@ -25,20 +26,20 @@ class CountingTrainer(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._term_sums: dict[str, Tensor] = {}
+        self._weighted_sums: dict[str, Tensor] = {}
         self._steps_summed = 0
         self._real_rows: Tensor | None = None
         self._eval_totals: dict[str, Any] = defaultdict(float)
         self.finite_check, self.transfer = FiniteCheck(), Transfer()
         super().__init__(*args, **kwargs)
+        self.balance = Balance(lambda values: self.accelerator.reduce(values, "mean"))
         self.add_callback(self.transfer)
+        self.add_callback(self.balance)
         # With this off, both versions of the Trainer divide each loss by the number of accumulated batches.
         self.model_accepts_loss_kwargs = False
 
     def unit_masks(self, batch: Batch) -> dict[Unit, Tensor]:
-        masks = self.task.unit_masks(batch)
-        if (real_rows := batch.get(REAL_ROWS, self._real_rows)) is None:
-            return masks
-        return {unit: mask & real_rows.view(-1, *[1] * (mask.ndim - 1)) for unit, mask in masks.items()}
+        return self.task.unit_masks(batch, batch.get(REAL_ROWS, self._real_rows))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """One optimizer step's batches, and for each unit the divisor that makes a batch's sum its share of the mean.
@@ -77,20 +78,27 @@ class CountingTrainer(Trainer):
         positions = torch.arange(len(examples), device=examples.device) + self.accelerator.process_index * len(examples)
         return {**batch, REAL_ROWS: positions < state.remainder}
 
-    def record_terms(self, means: Mapping[str, Tensor]) -> None:
-        for name, mean in means.items():
-            share = mean.detach() / self.current_gradient_accumulation_steps
+    def record_terms(self, means: Mapping[str, Tensor], weights: Mapping[str, Any]) -> None:
+        shares = {name: mean.detach() / self.current_gradient_accumulation_steps for name, mean in means.items()}
+        for name, share in shares.items():
             self._term_sums[name] = self._term_sums.get(name, 0) + share
+            if self.args.schedule or self.args.balance_losses:
+                self._weighted_sums[name] = self._weighted_sums.get(name, 0) + weights[name] * share
+        if self.args.balance_losses:
+            self.balance.add(shares)
 
     def reset_terms(self) -> None:
-        self._term_sums, self._steps_summed = {}, 0
+        self._term_sums, self._weighted_sums, self._steps_summed = {}, {}, 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Each term, and its mean weight if that changes. The products of the two add up to the loss."""
         self.finite_check.read()
         if "loss" in logs and self._term_sums:
-            names = list(self._term_sums)
-            sums = self.accelerator.reduce(torch.stack(list(self._term_sums.values())), "mean")
-            logs |= {f"{name}_loss": total / self._steps_summed for name, total in zip(names, sums.tolist())}
+            every = torch.stack([*self._term_sums.values(), *self._weighted_sums.values()])
+            sums = iter(self.accelerator.reduce(every, "mean").tolist())
+            plain, weighted = dict(zip(self._term_sums, sums)), dict(zip(self._weighted_sums, sums))
+            logs |= {f"{name}_loss": total / self._steps_summed for name, total in plain.items()}
+            logs |= {f"{name}_weight": total / (plain[name] or 1) for name, total in weighted.items()}
             self.reset_terms()
         super().log(logs, start_time)
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import datasets
+import pyarrow.compute
 import torch
 from torch import nn
 from transformers import DataCollatorWithFlattening
@@ -12,32 +13,44 @@ from transformers import DataCollatorWithFlattening
 from hf_distill.classes import are_placeholders, class_names, find_classes
 from hf_distill.errors import DistillError, listed
 from hf_distill.tasks.base import Task
+from hf_distill.tasks.base.training import LABEL_COLUMNS
 
-LABEL_COLUMNS = ("label", "labels")
+ROWS_AT_A_TIME = 10_000
 
 
-def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], task: Task, needs_labels: bool) -> None:
+def check_dataset_labels(
+    dataset: Any, examples: Sequence[Any], student: Any, teachers: Sequence[Any], task: Task, needs_labels: bool
+) -> None:
     """Check the whole column before the first step. Other kinds of data set are checked batch by batch."""
     if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
         return
-    column = next((name for name in LABEL_COLUMNS if name in dataset.column_names), None)
+    names = [task.label_names[0], *(LABEL_COLUMNS if task.label_names[0] in LABEL_COLUMNS else ())]
+    column = next((name for name in names if name in dataset.column_names), None)
     if column is None:
         if needs_labels:
             raise DistillError(
-                f"The loss uses gold labels alone, but no column is named 'label' ({listed(dataset.column_names)}). "
-                "Rename the column of labels, or give a teacher and an alpha above 0."
+                f"The loss uses gold labels alone, but no column is named {names[len(names) > 1]!r} "
+                f"({listed(dataset.column_names)}). Rename the column of labels, or give a teacher and an alpha above 0."
             )
         return
-    labels = dataset.with_format(None)[column][:]
-    if any(label is None or isinstance(label, str) for label in labels):
-        raise DistillError(
-            f"The column {column!r} holds text or empty cells. The trainer takes class numbers, with -100 for a row "
-            "that has no label; `distill()` takes names."
-        )
-    task.check_labels(torch.tensor(labels), student)
+    for rows in dataset.with_format("arrow", [column]).iter(ROWS_AT_A_TIME):
+        cells = rows[column].combine_chunks()
+        is_nested = hasattr(cells, "flatten")
+        values = cells.flatten() if is_nested else cells
+        if cells.null_count or values.null_count or "string" in str(values.type):
+            raise DistillError(
+                f"The column {column!r} holds text or empty cells. The trainer takes numbers, with -100 for a row "
+                "that has no label; `distill()` takes names."
+            )
+        labels = torch.tensor(values.to_numpy(zero_copy_only=False))
+        is_even = is_nested and len(pyarrow.compute.list_value_length(cells).unique()) == 1
+        task.check_labels(labels.view(len(cells) if is_even else 1, -1) if is_nested else labels, student)
+    if not task.has_classes:
+        return
     # A student with placeholders takes the teacher's classes by position, so then those are the ones to agree with.
     named = [names for names in map(class_names, (student, *teachers)) if names and not are_placeholders(names)]
-    in_data = getattr(dataset.features[column], "names", None)
+    task.check_dataset(examples, dataset.features, named[0] if named else ())
+    in_data = getattr(getattr(dataset.features[column], "feature", dataset.features[column]), "names", None)
     if in_data and named and any(found not in (None, i) for i, found in enumerate(find_classes(in_data, named[0]))):
         raise DistillError(
             f"The data numbers its classes {listed(in_data)}, and the model {listed(named[0])}. Labels index the "
@@ -48,7 +61,7 @@ def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], ta
 def check_collator(collator: Any) -> None:
     if isinstance(collator, DataCollatorWithFlattening):
         raise DistillError(
-            "DataCollatorWithFlattening joins a batch into one row, for which a classifier gives one answer. "
+            "DataCollatorWithFlattening joins a batch into one row, in which the examples would see each other. "
             "Use a collator that pads, not one that packs."
         )
 

@@ -8,12 +8,13 @@ import datasets
 import pyarrow.compute
 import torch
 from torch.utils.data import DataLoader
-from transformers import DataCollatorWithPadding, TrainerCallback
+from transformers import DataCollatorForTokenClassification, DataCollatorWithPadding, TrainerCallback
 from transformers.trainer_utils import RemoveColumnsCollator
 
 from hf_distill.console import progress
 from hf_distill.serving.batching import length_batches
 from hf_distill.tasks.base import Batch
+from hf_distill.tasks.base.groups import GroupCollator, is_group
 from hf_distill.teachers.cache import CachedTeacher
 from hf_distill.teachers.views import TeacherCollator
 
@@ -21,6 +22,7 @@ STEPS_IN_A_BATCH = 8
 """The most rows at a time, in training batches. Without gradients a row takes a fraction of the memory."""
 TOKENS_ON_A_CPU, TOKENS_ON_A_GPU = 2048, 16384
 ROWS_MEASURED_AT_A_TIME = 10_000
+PADDING_COLLATORS = (DataCollatorWithPadding, DataCollatorForTokenClassification, GroupCollator)
 
 
 class Prefill(TrainerCallback):
@@ -72,11 +74,13 @@ def _repeats(loader: Any) -> bool:
     while isinstance(collator, RemoveColumnsCollator | TeacherCollator):
         collator = collator.collator if isinstance(collator, TeacherCollator) else collator.data_collator
     stored = isinstance(dataset, list) or (isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom")
-    pads = type(collator) is DataCollatorWithPadding and collator.padding in (True, "longest")
+    pads = type(collator) in PADDING_COLLATORS and getattr(collator, "padding", True) in (True, "longest")
     return bool(stored and pads and collator.tokenizer.padding_side == "right" and "input_ids" in dataset[0])
 
 
 def _lengths(dataset: Any) -> list[int]:
+    if is_group(dataset[0]):
+        return [len(row["input_ids"]) * max(map(len, row["input_ids"])) for row in dataset]
     if isinstance(dataset, list):
         return [len(row["input_ids"]) for row in dataset]
     chunks = dataset.with_format("arrow", ["input_ids"]).iter(ROWS_MEASURED_AT_A_TIME)

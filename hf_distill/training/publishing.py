@@ -8,21 +8,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import safetensors.torch
 from transformers import Trainer
 from transformers.utils import PushInProgress
 
-from hf_distill.compat import SAVE_OPTIONS
 from hf_distill.deploy.export import drop_stale_export, export_onnx
 from hf_distill.features.projectors import without_projectors
 from hf_distill.hub.card import CARD_KEYWORDS, write_card
 from hf_distill.hub.lineage import check_same_run
 from hf_distill.hub.push import create_repository, push_student
 from hf_distill.serving.manifest import read_manifest, write_manifest
+from hf_distill.tasks.base import Task
 
 
 class PublishingTrainer(Trainer):
     args: Any
+    task: Task
     provenance: dict[str, Any]
     """Entries of `distillation.json` that the caller knows better than the trainer."""
     push_in_progress: Any = None
@@ -30,6 +30,10 @@ class PublishingTrainer(Trainer):
 
     def lineage(self) -> dict[str, Any]:
         """The content of `distillation.json`."""
+        raise NotImplementedError
+
+    def resumable_state(self) -> dict[str, Any]:
+        """What only a checkpoint's `distillation.json` holds."""
         raise NotImplementedError
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
@@ -47,14 +51,12 @@ class PublishingTrainer(Trainer):
         weights = model.state_dict() if state_dict is None else state_dict
         if not self._saving_checkpoint:
             weights = without_projectors(weights)
-        if hasattr(model, "save_pretrained"):
-            model.save_pretrained(folder, state_dict=weights, **SAVE_OPTIONS)
-        else:
-            safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        self.task.save(model, weights, folder, self._saving_checkpoint)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        write_manifest(folder, self.lineage() | drop_stale_export(folder))
+        state = self.resumable_state() if self._saving_checkpoint else {}
+        write_manifest(folder, self.lineage() | drop_stale_export(folder) | state)
         if not self._saving_checkpoint:
             write_card(folder)
 
@@ -119,7 +121,8 @@ class PublishingTrainer(Trainer):
             if not self.is_world_process_zero():
                 return None
             if onnx:
-                export_onnx(staging)
+                model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+                export_onnx(staging, module=None if hasattr(model, "save_pretrained") else model)
             if self.push_in_progress is not None:
                 self.push_in_progress.wait_until_done()  # or older weights could land on top of these
             token, revision = token or self.args.hub_token, revision or self.args.hub_revision

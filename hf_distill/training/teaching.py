@@ -1,49 +1,43 @@
-"""Setting the teachers and projectors beside the student, and running both for a batch."""
+"""Setting the teachers beside the student, and running both for a batch."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import islice
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback, set_seed
+from transformers import TrainerCallback
 
 from hf_distill.arguments import DistillationArguments
-from hf_distill.classes import class_names
 from hf_distill.compat import recomputes_activations
 from hf_distill.errors import DistillError
-from hf_distill.features.projectors import Projectors
+from hf_distill.features.capture import depth
+from hf_distill.features.layout import check_tokens
+from hf_distill.heads import Head
 from hf_distill.hub.lineage import describe_data, describe_run
-from hf_distill.models import ModelSource, as_outputs, input_names, load_model, load_tokenizer, only
-from hf_distill.shortcuts import Shortcuts, attention_for_training
-from hf_distill.tasks import DEFAULT_TASK, task_of
+from hf_distill.models import ModelSource, on_device
+from hf_distill.shortcuts import attention_for_training
+from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Batch, real_tokens
-from hf_distill.teachers.assemble import Teachers
-from hf_distill.teachers.base import HIDDEN, Teacher, hidden_name
-from hf_distill.teachers.ensemble import of_member
+from hf_distill.teachers.assemble import Teachers, as_list
+from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.views import TEACHER_PREFIX, TeacherCollator
 from hf_distill.training.class_weights import class_weights
 from hf_distill.training.context import LossContext, TeacherOutputs
-from hf_distill.training.counting import REAL_ROWS, CountingTrainer
+from hf_distill.training.counting import REAL_ROWS
+from hf_distill.training.fitting import PRECISIONS, FittingTrainer
 from hf_distill.training.guards import check_collator, check_dataset_labels, watching
+from hf_distill.training.objective import Objective
 from hf_distill.training.prefill import Prefill
-from hf_distill.training.publishing import PublishingTrainer
-from hf_distill.training.terms import Term
-
-EXAMPLES_INSPECTED = 8
-PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from hf_distill.training.setup import choose_task, first_examples, load_student
+from hf_distill.training.variation import Epoch, VaryingCollator
 
 
-class TeachingTrainer(PublishingTrainer, CountingTrainer):
+class TeachingTrainer(FittingTrainer):
     """All of `DistillationTrainer` but its loss."""
 
-    args: DistillationArguments
     data_collator: Any
-    _signature_columns: Any
-    terms: ClassVar[Mapping[str, Term]] = {}
-    """A subclass's declarations, by the term's name: "soft", "hard", "hidden" or a key of `extra_losses`."""
 
     def __init__(
         self,
@@ -63,99 +57,126 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         if not isinstance(args, DistillationArguments):
             raise DistillError(f"args is a {type(args).__name__}. Use DistillationArguments, which extends it.")
         check_collator(data_collator)
-        if model is not None and not isinstance(model, nn.Module):
-            set_seed(args.seed)  # the Trainer seeds too late for a head that loading initialises
-            processing_class = load_tokenizer(model) if processing_class is None else processing_class
-            model = load_model(model, DEFAULT_TASK.model_class)
-        super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **trainer_options)
+        self._examples = examples = first_examples(train_dataset)
+        self.task = task = choose_task(args.task, model, as_list(teacher_model), examples)
+        teachers = list(map(task.load, as_list(teacher_model)))
+        if model is not None:
+            if processing_class is None and not isinstance(model, nn.Module):
+                processing_class = task.load_processor(model)
+            model = load_student(model, task, teachers, args.seed)
+        is_ours = data_collator is None and processing_class is not None
+        collator = task.collator(processing_class) if is_ours else data_collator
+        super().__init__(model, args, collator, train_dataset, eval_dataset, processing_class, **trainer_options)
         # Kept from the Trainer, whose scaling for accumulation changes when it sees one.
         self.hard_loss_func = compute_loss_func
-        self.task = task_of(self.model, "student")
-        if args.label_names and tuple(args.label_names) != self.task.label_names:
-            raise DistillError(f"label_names is {args.label_names}. Drop it, and name the column of labels 'labels'.")
-        self.label_names = list(self.task.label_names)
+        check_fit(task, Head.of(self.model), "student")
+        if args.label_names and tuple(args.label_names) != task.label_names:
+            raise DistillError(f"label_names is {args.label_names}. Drop it, and name the labels {task.label_names}.")
+        self.label_names = list(task.label_names)
         self.provenance = {}
+        self.objective = Objective(args, bool(teachers), lambda: self.state.global_step / max(self.state.max_steps, 1))
+        self.objective.check(task)
 
-        examples = _first_examples(train_dataset)
-        tokenizer = processing_class or getattr(data_collator, "tokenizer", None)
-        dtype = PRECISIONS.get(self.accelerator.mixed_precision, torch.float32)
+        varies = task.varies(args, next(iter(examples), {}))
         self.teachers = Teachers(
-            teacher_model,
+            teachers,
             teacher_processing_class,
-            self.model,
-            tokenizer,
+            (self.model, processing_class or getattr(data_collator, "tokenizer", None)),
             examples,
-            self.task,
-            args,
-            dtype,
-            self.reads_are_known(),
+            task,
+            self.objective,
+            PRECISIONS.get(self.accelerator.mixed_precision, torch.float32),
+            shortcuts=self.reads_are_known(),
+            cached=args.teacher_cache == "on" or (args.teacher_cache == "auto" and not varies),
         )
-        self.teacher_model = self.teachers.models[0] if len(self.teachers.models) == 1 else self.teachers.models
+        self.teacher_model = teachers[0] if len(teachers) == 1 else teachers
         if self.teachers.own_views:
             self.data_collator = TeacherCollator(self.data_collator, self.teachers.own_views)
+        if varies and is_ours:
+            self.data_collator = VaryingCollator(
+                self.data_collator, task, processing_class, args.data_seed or args.seed
+            )
+        self._epoch = Epoch()
+        self.add_callback(self._epoch)
         self.add_callback(_EpochEnds(self.teachers))
         self.add_callback(Prefill(self.teachers.caches, lambda batch: self.teacher_outputs(batch).fetch()))
 
-        self.projectors: Projectors | None = None
-        self._fitted_to: object = None
-        self._past_first_step = not self.teachers.models
-        self._fit_to_student()
-        labels_alone = not self.teachers.models or not (args.alpha or self.projectors or self.terms)
-        check_dataset_labels(train_dataset, self.model, self.teachers.models, self.task, labels_alone)
+        self._past_first_step = not teachers
+        self.fit_to_student()
+        labels_alone = self.objective.weights().keys() == {"hard"} and not (teachers and self.terms)
+        check_dataset_labels(train_dataset, examples, self.model, teachers, task, labels_alone and not varies)
         self.class_weights = None
         if args.class_weights is not None:
-            self.class_weights = class_weights(args.class_weights, train_dataset, class_names(self.model)).to(
-                args.device
-            )
+            weights = class_weights(args.class_weights, train_dataset, task.classes(self.model))
+            self.class_weights = weights.to(args.device)
 
     def lineage(self) -> dict[str, Any]:
         if "data" not in self.provenance:
             self.provenance["data"] = describe_data(self.train_dataset)
-        teachers = zip(self.teachers.models, self.teachers.fingerprints, self.teachers.weights)
-        return describe_run(self.task, self.model, teachers, self._starting_args, self.state) | self.provenance
+        teachers = list(zip(self.teachers.models, self.teachers.fingerprints, self.teachers.weights))
+        return describe_run(self.task, self.model, teachers, self.starting_args, self.state) | self.provenance
 
     def reads_are_known(self) -> bool:
-        """Whether the loss is sure to read no more of a model than its logits and the mapped layers."""
+        """Whether the loss is sure to read no more of a model than its outputs and the mapped features."""
         raise NotImplementedError
 
-    def teacher_outputs(self, batch: Batch) -> TeacherOutputs:
-        inputs = self._model_inputs(batch)
-        return TeacherOutputs(self.teachers, self.transfer.originals(inputs), self._teacher_outputs)
+    def get_train_dataloader(self) -> Any:
+        for_evaluation = self.data_collator
+        if isinstance(for_evaluation, VaryingCollator):
+            self.data_collator = replace(for_evaluation, epoch=self._epoch)
+        try:
+            return super().get_train_dataloader()
+        finally:
+            self.data_collator = for_evaluation
 
-    def student_inputs(self, batch: Batch) -> dict[str, Any]:
-        inputs = only(self._model_inputs(batch), self._student_input_names)
-        return {name: value for name, value in inputs.items() if TEACHER_PREFIX not in name}
+    def teacher_outputs(self, batch: Batch) -> TeacherOutputs:
+        on_host = self.transfer.originals(batch)
+        return TeacherOutputs(self.teachers, self._model_inputs(on_host) | self.task.derived(on_host), self.wanted)
+
+    def student_outputs(self, model: nn.Module, batch: Batch, **options: Any) -> Any:
+        """The batch must hold the task's derived keys."""
+        inputs = {name: value for name, value in self._model_inputs(batch).items() if TEACHER_PREFIX not in name}
+        return self.task.forward(model, self.shortcuts.model, inputs, self.input_names, **options)
 
     def _model_inputs(self, batch: Batch) -> dict[str, Any]:
-        ours = (*self.label_names, REAL_ROWS, self.args.length_column_name)
+        ours = (*self.label_names, *self.task.own_keys, REAL_ROWS, self.args.length_column_name)
         return {name: value for name, value in batch.items() if name not in ours}
 
-    def run_models(self, model: nn.Module, batch: Batch, hidden_states: bool) -> LossContext:
-        """Run the student. The teacher runs when a hook first reads its outputs."""
-        names = self._student_input_names
-        hidden_states = hidden_states and (names is None or hasattr(self.model, "config"))
-        options = {"output_hidden_states": True} if hidden_states else {}
+    def run_models(self, model: nn.Module, batch: Batch, mapped: bool, hidden_states: bool) -> LossContext:
+        """Run the student, with its `mapped` features or not. The teacher runs when a hook first reads its outputs."""
+        teacher, student = self.teacher_outputs(batch), self.shortcuts.model
+        batch = {**batch, **on_device(self.task.derived(self.transfer.originals(batch)), self.args.device)}
+        projectors = self.projectors if mapped or hidden_states else None
+        options = dict(projectors.capture.options) if projectors else {}
+        if hidden_states and (self.input_names is None or depth(student)):
+            options["output_hidden_states"] = True
+        context = LossContext(
+            batch, None, teacher, self.state.global_step, self.unit_masks(batch), self.objective.temperature
+        )
         # Accelerate's own autocast ends with `forward`, before the hook that runs the projectors.
-        with self.accelerator.autocast(), self._shortcuts_taken(batch, hidden_states):
-            outputs = as_outputs(model(**self.student_inputs(batch), **options))
-            projections = []
-            if self.projectors is not None and outputs.get(HIDDEN) is not None:
-                projections = list(zip(self.projectors.links, self.projectors.take_projections(outputs)))
-        teacher = self.teacher_outputs(batch)
+        with self.accelerator.autocast(), self._shortcuts_taken(batch, projectors.capture.names if projectors else ()):
+            if projectors is None:
+                context.student = self.student_outputs(model, batch, **options)
+            else:
+                with projectors.running(student):
+                    context.student = self.student_outputs(model, batch, **options)
+                context.links, (context.features, context.projections) = (
+                    projectors.links,
+                    projectors.take(context.student),
+                )
+                check_tokens(context.features, batch, "student")
         self._past_first_step = self._past_first_step or torch.is_grad_enabled()
-        return LossContext(batch, outputs, teacher, self.state.global_step, self.unit_masks(batch), projections)
+        return context
 
-    def _shortcuts_taken(self, batch: Batch, hidden_states: bool) -> ExitStack:
-        taken = ExitStack()
+    def _shortcuts_taken(self, batch: Batch, features: Any) -> ExitStack:
+        taken, shortcuts = ExitStack(), self.shortcuts
         # These replay or trace the forward pass, at a time when the shortcuts are no longer there.
-        replayed = recomputes_activations(self._shortcuts.model) or self.args.torch_compile
-        if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or not self._shortcuts.is_stock:
+        replayed = recomputes_activations(shortcuts.model) or self.args.torch_compile
+        if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or not shortcuts.is_stock:
             return taken
         if torch.is_grad_enabled():
             taken.enter_context(attention_for_training(real_tokens(batch)))
-        links = self.projectors.links if self.projectors is not None and hidden_states else ()
-        last_is_mapped = any(link.student_layer == self._shortcuts.model.config.num_hidden_layers for link in links)
-        taken.enter_context(self._shortcuts.taken(first_token_only=self.reads_are_known() and not last_is_mapped))
+        taken.enter_context(shortcuts.taken(first_token_only=self.reads_are_known() and shortcuts.can_skip(features)))
         return taken
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
@@ -171,65 +192,6 @@ class TeachingTrainer(PublishingTrainer, CountingTrainer):
         self._past_first_step = True
         return loss
 
-    def _fit_to_student(self) -> None:
-        """Prepare all that depends on the student, which `model_init` replaces, or on settings that a search sets."""
-        self._starting_args = copy.copy(self.args)  # what is recorded, though a callback may go on to change them
-        student: Any = self.accelerator.unwrap_model(self.model)
-        self._shortcuts = Shortcuts(student)
-        declared = any(HIDDEN in (term.reads or ()) for term in self.terms.values())
-        mapped = bool(self.teachers.models) and (self.args.hidden_weight > 0 or declared)
-        if self._fitted_to == (fitted_to := (student, mapped, self.args.layer_map)):
-            return
-        self._fitted_to = fitted_to
-        if any(each.requires_grad and each.dtype in PRECISIONS.values() for each in student.parameters()):
-            student.float()  # small updates would be rounded away; bf16=True gives the speed with fp32 weights
-        self.task.mark(student)
-        self._student_input_names = input_names(student)
-        self._teacher_outputs = set(self.task.output_names)
-        self.projectors = None
-        if mapped:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(self.args.seed)
-                projectors = Projectors(
-                    student, self.teachers.models, self.teachers.weights, self.args.layer_map or "uniform"
-                )
-            self.projectors = projectors.to(self.args.device)
-            self._teacher_outputs |= {
-                of_member(link.teacher, hidden_name(link.teacher_layer)) for link in projectors.links
-            }
-
-    def _attach_projectors(self) -> None:
-        if self.projectors is None:
-            return
-        self.projectors.attach(self.model)
-        if self.optimizer is not None:  # built by the user, before the projectors were there
-            known = {each for group in self.optimizer.param_groups for each in group["params"]}
-            self.optimizer.param_groups[0]["params"] += [p for p in self.projectors.parameters() if p not in known]
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._fit_to_student()
-        self.check_checkpoint(resume_from_checkpoint)
-        self._attach_projectors()
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        """The one point that comes after `model_init` and a trial's values, and before DDP, in both versions."""
-        self.reset_terms()
-        self._fit_to_student()
-        self._attach_projectors()
-        try:
-            return super()._inner_training_loop(batch_size, *args, **kwargs)
-        finally:
-            # Sharded parameters cannot be taken out again; saving leaves them out by name.
-            if self.projectors is not None and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
-                self.projectors.detach(self.model)
-
-    def _set_signature_columns_if_needed(self) -> None:
-        """The stock Trainer drops every column that the student does not read."""
-        super()._set_signature_columns_if_needed()
-        needed = [self.args.length_column_name, *self.teachers.columns()]
-        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *needed]))
-
 
 class _EpochEnds(TrainerCallback):
     def __init__(self, teacher: Teacher) -> None:
@@ -237,13 +199,3 @@ class _EpochEnds(TrainerCallback):
 
     def on_epoch_end(self, *_args: Any, **_kwargs: Any) -> None:
         self.teacher.end_epoch()
-
-
-def _first_examples(dataset: Any) -> list[Any]:
-    if dataset is None:
-        return []
-    if hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset):
-        examples = [dataset[index] for index in range(min(len(dataset), EXAMPLES_INSPECTED))]
-    else:
-        examples = list(islice(dataset, EXAMPLES_INSPECTED))
-    return [example for example in examples if isinstance(example, Mapping)]

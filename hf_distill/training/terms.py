@@ -44,7 +44,7 @@ class TermMeans:
         self.in_training_step = bool(self.divisors)
         self.by_name: dict[str, Tensor] = {}
 
-    def __call__(self, name: str, values: Tensor) -> Tensor:
+    def add(self, name: str, values: Tensor) -> Tensor:
         unit = self.term(name).unit
         mask = self.masks[unit]
         if name in self.by_name:

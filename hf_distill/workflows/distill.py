@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,17 @@ import torch
 from hf_distill.console import is_main_process, quiet_libraries, say
 from hf_distill.deploy.convert import export_backend
 from hf_distill.deploy.export import export_onnx, is_exported
+from hf_distill.deploy.validation import Examples
 from hf_distill.errors import DistillError
 from hf_distill.hardware import training_threads, tuned_process, usable_cores
 from hf_distill.hub.push import create_repository, push_student
-from hf_distill.models import ModelSource, trusting_remote_code
+from hf_distill.models import ModelSource, trusting_remote_code, with_saved_weights
 from hf_distill.report.files import record_results, weighted_terms
 from hf_distill.results import COSTS
 from hf_distill.serving.manifest import read_manifest
-from hf_distill.workflows.loading import load
+from hf_distill.workflows.loading import Loaded, load
 from hf_distill.workflows.preparation import Job, prepare
-from hf_distill.workflows.report import Comparison, enforce_gates, make_report, validation_for_export
+from hf_distill.workflows.report import Comparison, enforce_gates, make_report
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.stages import build_student, distil_student, fine_tune_teacher, train_baseline
 
@@ -54,11 +55,11 @@ def distill(
 
     Args:
         teacher: A Hub id, a folder or a loaded model, which is left as it is.
-        student: The same. Without it, `student_layers` cuts one from the teacher.
+        student: The same, or a plain `nn.Module`. Without it, `student_layers` cuts one from the teacher.
         data: A file, a folder of train, validation and test files, a Hub id, a `Dataset`, a `DataFrame`, or a
             mapping of splits to either.
         output_dir: The run's folder.
-        teacher_tokenizer: For a loaded model that was not stored with one.
+        teacher_tokenizer: For a loaded model that was not stored with one. For images, its processor.
         student_tokenizer: The same. Without any, the student uses the teacher's.
         **options: Any field of `RunSettings` or `DistillationArguments`.
     """
@@ -74,7 +75,7 @@ def distill(
                 say(note)
             job = prepare(run, scratch, teacher_tokenizer, student_tokenizer)
             repo_id = _create_repository(run)
-            run.begin(job.contents())
+            run.begin(job.contents)
 
             _train(run, job)
             metrics = _deliver(run, job, repo_id) if is_main_process() else {}
@@ -120,7 +121,10 @@ def _export(run: Run, job: Job) -> None:
     say("Exporting to ONNX, quantizing, and checking against PyTorch.")
     try:
         # Over whatever an interrupted export left.
-        export_onnx(run.folder.student, overwrite=True, **validation_for_export(job.splits.validation))
+        module = job.student.model if job.student and job.student.is_plain else None
+        export_onnx(
+            run.folder.student, module=module, validation_texts=Examples.sampled(job.splits.validation), overwrite=True
+        )
     except DistillError as error:
         raise DistillError(f"{error} The trained student is safe in {run.folder.student}.") from error
 
@@ -128,20 +132,28 @@ def _export(run: Run, job: Job) -> None:
 def _comparison(run: Run, job: Job) -> Comparison:
     # The students are loaded afresh: the objects that were trained still run in mixed precision.
     folders = {"baseline": run.folder.baseline, "student": run.folder.student}
-    students = {role: load(folder, None, None, role) for role, folder in folders.items() if role in run.done}
-    trained_by_us = read_manifest(Path(job.teacher.model.name_or_path)).get("data") == job.data
+    students = {role: (_trained(job, at, role), read_manifest(at)) for role, at in folders.items() if role in run.done}
+    record = read_manifest(Path(job.teacher.model.name_or_path))
+    trained_by_us = record.get("data") == job.data
     return Comparison(
-        models={"teacher": job.teacher, **students},
+        models={"teacher": (job.teacher, record), **students},
         served=run.folder.student,
         classes=job.classes.names,
         test=job.splits.test,
         train=job.splits.train,
+        validation=job.splits.validation,
         unfamiliar=job.unfamiliar,
         metric=job.metric,
         loss=weighted_terms(run.done["student"]["history"], vars(run.args)),
         teacher_may_know_test=job.splits.test_is_automatic and not trained_by_us,
         notes=[*job.splits.notes, *run.notes],
     )
+
+
+def _trained(job: Job, folder: Path, role: str) -> Loaded:
+    if job.student and job.student.is_plain:
+        return replace(job.student, model=with_saved_weights(job.student.model, folder))
+    return load(folder, job.task, role)
 
 
 def _push(run: Run, repo_id: str) -> None:

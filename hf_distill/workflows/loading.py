@@ -5,59 +5,80 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from hf_distill.classes import class_names
 from hf_distill.console import say
 from hf_distill.errors import DistillError, first_line, listed
-from hf_distill.models import can_serve, load_model, load_tokenizer, untrained_weights
-from hf_distill.tasks import DEFAULT_TASK, task_of
+from hf_distill.heads import Head
+from hf_distill.inference import TorchPredictor
+from hf_distill.tasks import check_fit
+from hf_distill.tasks.base import Task
 
 
 @dataclass
 class Loaded:
+    task: Task
     model: Any
-    tokenizer: Any
+    processor: Any
     trained: bool
     """Whether its head came with it."""
 
     @property
     def classes(self) -> list[str] | None:
-        return class_names(self.model) if self.trained else None
+        return self.task.classes(self.model) if self.trained else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a user's module, and no transformers model."""
+        return not hasattr(self.model, "save_pretrained")
+
+    def predictor(self, classes: list[str], max_length: int | None) -> TorchPredictor:
+        """`classes` are those of a model that does not name its own."""
+        labels = self.task.classes(self.model) or classes
+        decoder = self.task.decoder(self.model, self.processor, max_length, labels=labels)
+        return TorchPredictor(self.task, self.model, self.processor, decoder)
 
 
-def load(source: Any, tokenizer: Any, fallback: Any, role: str) -> Loaded:
-    model = load_model(source, DEFAULT_TASK.model_class)
-    task_of(model, role)
-    if not hasattr(model, "save_pretrained"):
-        raise DistillError(f"The {role} is a {type(model).__name__}. `distill()` takes transformers models.")
-    if tokenizer is None:
-        tokenizer = load_tokenizer(model)
-    if tokenizer is None and fallback is not None and model.config.vocab_size >= len(fallback):
-        say("The student has no tokenizer of its own, and uses the teacher's.")
-        tokenizer = fallback
-    if not can_serve(tokenizer):
+def load(source: Any, task: Task, role: str, processor: Any = None, lender: tuple[Loaded, Any] | None = None) -> Loaded:
+    """`lender` is the teacher and one input, for a student that comes without a processor."""
+    model = task.load(copy.deepcopy(source) if isinstance(source, nn.Module) else source)
+    loaded = Loaded(
+        task, model, task.load_processor(model) if processor is None else processor, not task.untrained(model)
+    )
+    if loaded.is_plain and lender is None:
+        raise DistillError(f"The {role} is a {type(model).__name__}. Only a run's student can be a plain module.")
+    if loaded.trained and not (
+        lender and Head.of(model).kind == task.head and (task.fixed_outputs or task.has_classes)
+    ):
+        check_fit(task, Head.of(model), role)
+    if loaded.processor is None and lender is not None:
+        loaded.processor = task.lent_processor(lender[0].processor, model, lender[1])
+        if loaded.processor is not None:
+            say("The student has no tokenizer or image processor of its own, and uses the teacher's.")
+    if not task.can_serve(loaded.processor):
         raise DistillError(
-            f"The {role} comes with no fast tokenizer that has a padding token. Save one in its folder, "
+            f"The {role} comes with no {task.processor_needed}. Save one in its folder, "
             f"or pass {role}_tokenizer to `distill()`."
         )
-    trained = not untrained_weights(model)
-    return Loaded(copy.deepcopy(model) if isinstance(source, nn.Module) else model, tokenizer, trained)
+    return loaded
 
 
-def load_metric(metric: Any, classes: int, criterion: str | None = None) -> Any:
+def load_metric(metric: Any, task: Task, classes: int, criterion: str | None = None) -> Any:
     """The user's metric, tried out now so that it cannot fail after the training."""
-    logits, labels = np.eye(classes), np.arange(classes)
-    criteria = ["loss", *DEFAULT_TASK.metrics(logits, labels)]
-    if criterion is not None and criterion.removeprefix("eval_") not in criteria:
+    if criterion is not None and criterion.removeprefix("eval_") not in (criteria := ["loss", *task.metrics]):
         raise DistillError(f"metric_for_best_model is {criterion!r}. Use one of {listed(criteria)}.")
+    if metric is None:
+        return None
+    if not task.takes_metric:
+        raise DistillError(f"The task {task.name} is scored by {listed(task.metrics)} alone. Drop --metric.")
+    labels = list(range(classes)) if task.has_classes else [0.0, 0.5, 1.0]
     try:
         loaded = import_module("evaluate").load(metric) if isinstance(metric, str) else metric
-        DEFAULT_TASK.metrics(logits, labels, loaded)
+        loaded.compute(predictions=labels, references=labels)
     except Exception as error:  # a metric is the user's code, and may raise anything
         raise DistillError(
-            f"The metric {getattr(metric, 'name', metric)!r} cannot score {classes} classes: {first_line(error)} "
-            "A name needs `pip install evaluate`, and the Hub or a local script. Accuracy and macro-F1 need neither."
+            f"The metric {getattr(metric, 'name', metric)!r} cannot score {f'{classes} classes' if task.has_classes else 'numbers'}: "
+            f"{first_line(error)} A name needs `pip install evaluate`, and the Hub or a local script. "
+            f"The built-in {listed(task.metrics)} need neither."
         ) from error
     return loaded

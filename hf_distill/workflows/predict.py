@@ -1,19 +1,16 @@
-"""Classifying a stream of rows, in constant memory and without torch."""
+"""Answering a stream of rows, in constant memory and without torch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from hf_distill.data.columns import Columns
+from hf_distill.data.inputs import Columns
 from hf_distill.data.table import Row
+from hf_distill.serving.decoders.base import TopK
 from hf_distill.serving.predictor import Predictor
 
-ROWS_AT_A_TIME = 2048
 
-
-def answer_columns(columns: Sequence[str], top_k: int) -> list[str]:
-    """The names of the added columns: a label and a score for each rank, none of which a row has already."""
-    ranks = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
-    names = [name + rank for rank in ranks for name in ("prediction", "score")]
+def answer_columns(columns: Sequence[str], names: list[str]) -> list[str]:
+    """The names of the added columns, none of which a row has already."""
     while set(names) & set(columns):
         names = [f"new_{name}" for name in names]
     return names
@@ -25,13 +22,14 @@ def predict_rows(
     columns: Columns,
     added: Sequence[str],
     batch_size: int,
-    rows_at_a_time: int = ROWS_AT_A_TIME,
+    top_k: TopK = "best",
+    rows_at_a_time: int | None = None,
 ) -> Iterator[Row]:
     """Each row with its answers added, in order. A row without text gets empty ones."""
     stream = iter(rows)
-    while chunk := list(islice(stream, rows_at_a_time)):
-        texts = [columns.text(row) for row in chunk]
-        answers = iter(predictor([text for text in texts if any(text)], len(added) // 2, batch_size))
+    while chunk := list(islice(stream, rows_at_a_time or predictor.decoder.inputs_at_a_time)):
+        texts = [columns.read(row) for row in chunk]
+        answers = iter(predictor([text for text in texts if any(text)], top_k, batch_size))
         for row, text in zip(chunk, texts):
-            ranked = [each[key] for each in next(answers) for key in ("label", "score")] if any(text) else []
-            yield {**row, **dict.fromkeys(added), **dict(zip(added, ranked))}
+            cells = predictor.decoder.cells(next(answers)) if any(text) else []
+            yield {**row, **dict.fromkeys(added), **dict(zip(added, cells))}

@@ -11,32 +11,33 @@ import torch
 from hf_distill.console import quiet_libraries, say
 from hf_distill.data.rows import Rows
 from hf_distill.deploy.export import export_onnx, is_exported, recorded_length
-from hf_distill.deploy.precision import ROWS_SCORED, float_notes
+from hf_distill.deploy.precision import float_notes
+from hf_distill.deploy.validation import Examples
 from hf_distill.errors import DistillError, GateError
 from hf_distill.hardware import best_device, training_threads, tuned_process
-from hf_distill.inference import TorchPredictor
 from hf_distill.models import trusting_remote_code
 from hf_distill.report import verdict
 from hf_distill.report.contenders import as_served, in_pytorch
 from hf_distill.report.diagnosis import diagnose
 from hf_distill.report.evidence import Evidence
 from hf_distill.report.files import for_terminal, weighted_terms, write_report
+from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import read_manifest
-from hf_distill.tasks import DEFAULT_TASK
 from hf_distill.workflows.folder import RunFolder
 from hf_distill.workflows.loading import Loaded, load, load_metric
-from hf_distill.workflows.reading import check_gates, describe_classes, match_classes, read_data, read_unfamiliar
+from hf_distill.workflows.reading import check_gates, describe_labels, match_labels, read_data, read_unfamiliar
 from hf_distill.workflows.settings import JobSettings, ReportSettings
 
 
 @dataclass
 class Comparison:
-    models: Mapping[str, Loaded]
-    """The "teacher", the "baseline" if there is one, and the "student"."""
+    models: Mapping[str, tuple[Loaded, Mapping[str, Any]]]
+    """The "teacher", the "baseline" if there is one, and the "student", each with its `distillation.json`."""
     served: Path
-    classes: Sequence[str]
+    classes: list[str]
     test: Rows
     train: Rows | None
+    validation: Rows | None
     unfamiliar: Rows | None
     metric: Any
     max_length: int | None = None
@@ -51,12 +52,18 @@ def make_report(
 ) -> dict[str, Any]:
     classes = comparison.classes
     predictors = {
-        key: TorchPredictor(each.model, each.tokenizer, comparison.max_length or recorded_length(each.model))
-        for key, each in comparison.models.items()
+        key: each.predictor(classes, comparison.max_length or recorded_length(record))
+        for key, (each, record) in comparison.models.items()
     }
     contenders = [in_pytorch(key, predictor, classes, device) for key, predictor in predictors.items()]
-    contenders.append(as_served(comparison.served, classes, contenders[-1].parameters))
-    evidence = Evidence(DEFAULT_TASK, contenders, classes, comparison.test)
+    task = predictors["student"].task
+    if comparison.validation is not None:  # each gets its best thresholds, on the rows that gave the export its own
+        examples = Examples.sampled(comparison.validation)
+        for each in contenders:
+            with each.on_device():
+                each.judge.calibrate_on(examples.inputs, examples.gold)
+    contenders.append(as_served(comparison.served, task, classes, contenders[-1].parameters))
+    evidence = Evidence(task, contenders, classes, comparison.test)
     report = evidence.gather(predictors["student"], comparison.train, comparison.unfamiliar, comparison.metric)
     report["loss"] = comparison.loss
     report = {
@@ -73,13 +80,6 @@ def make_report(
     write_report(report, folder.root)
     say(f"{for_terminal(report)}\nThe report is {folder.page}.")
     return report
-
-
-def validation_for_export(rows: Rows | None) -> dict[str, Any]:
-    if rows is None:
-        return {}
-    sample = rows.sample(ROWS_SCORED)
-    return {"validation_texts": sample.texts(), "validation_labels": sample.labels.tolist()}
 
 
 def enforce_gates(report: Mapping[str, Any], folder: RunFolder) -> None:
@@ -100,39 +100,53 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             folder.check_free(folder.report, folder.page)
         torch.set_num_threads(settings.threads or training_threads())
         device = best_device()
-        corpus = read_data(settings, settings.text_column, settings.text_pair_column, scratch, needed="test")
+        student = str(settings.student)
+        record = read_manifest(Path(student))
+        task, corpus = read_data(
+            settings, vars(settings) | {"task": settings.task or record.get("task")}, scratch, "test"
+        )
         sources = {"teacher": settings.teacher, "baseline": settings.baseline, "student": settings.student}
-        models = {role: load(source, None, None, role) for role, source in sources.items() if source is not None}
+        models = {role: load(source, task, role) for role, source in sources.items() if source is not None}
         if untrained := [role for role, each in models.items() if not each.trained]:
             raise DistillError(
                 f"The {untrained[0]} has no trained head, so its answers are random. Use a fine-tuned one."
             )
-        student = str(settings.student)
-        record = read_manifest(Path(student))
-        if record.get("data", {}).get("pairs", corpus.splits["test"].pairs) != corpus.splits["test"].pairs:
+        pairs = corpus.splits["test"].pairs
+        if DECODERS[task.name].minds_pairs and record.get("data", {}).get("pairs", pairs) != pairs:
             raise DistillError(
                 f"The data has {corpus.columns}, but the student was trained on another number of texts for each row. "
                 "Name its columns with --text_column and --text_pair_column."
             )
-        classes, splits = match_classes(
+        classes, splits = match_labels(
             settings, corpus, models["teacher"], models["student"], device, settings.max_length
         )
-        say(describe_classes("Test", splits["test"], classes))
+        teacher = models["teacher"]
+        decoder = teacher.predictor(classes.names, settings.max_length).decoder
+        splits = {
+            name: task.arranged(rows, decoder, teacher.processor, name != "train") for name, rows in splits.items()
+        }
+        say(describe_labels("Test", splits["test"], classes))
         check_gates(settings, splits["test"])
-        unfamiliar = read_unfamiliar(settings, corpus, scratch)
-        metric = load_metric(settings.metric, len(classes.names))
+        unfamiliar = read_unfamiliar(settings, task, corpus, scratch)
+        metric = load_metric(settings.metric, task, len(classes.names))
 
         served = Path(student)
         if settings.max_length or not (os.path.isdir(student) and is_exported(served)):
             say("Exporting the student to ONNX, for this report alone.")
+            validation = Examples.sampled(splits["validation"]) if "validation" in splits else ()
             served = export_onnx(
-                student,
-                scratch / "served",
-                max_length=settings.max_length,
-                **validation_for_export(splits.get("validation")),
+                student, scratch / "served", task=task.name, max_length=settings.max_length, validation_texts=validation
             )
         comparison = Comparison(
-            models, served, classes.names, splits["test"], splits.get("train"), unfamiliar, metric, settings.max_length
+            {role: (each, read_manifest(Path(str(sources[role])))) for role, each in models.items()},
+            served,
+            classes.names,
+            splits["test"],
+            splits.get("train"),
+            splits.get("validation"),
+            unfamiliar,
+            metric,
+            settings.max_length,
         )
         report = make_report(comparison, settings, device, folder)
     enforce_gates(report, folder)

@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_distill.atomic import write_text
 from hf_distill.console import is_main_process, say
+from hf_distill.tasks.base import Task
 from hf_distill.workflows.flags import plain_settings
 from hf_distill.workflows.folder import RunFolder, wait_for_everyone
 from hf_distill.workflows.settings import split_settings, student_arguments
@@ -34,6 +35,11 @@ class Run:
         self._identity: dict[str, Any] = {}
         self._record = folder.work / "progress.json"
         self._checkpoints = [folder.checkpoints(model) for model in (folder.teacher, folder.student, folder.baseline)]
+
+    def settle(self, task: Task) -> None:
+        """Once the task is known, its defaults go beneath the user's settings."""
+        self.settings, self.training = split_settings({**task.defaults, **self.given, "task": task.name})
+        self.args = student_arguments(self.training, self.folder.checkpoints(self.folder.student), self.folder.cache)
 
     def check_start(self) -> None:
         """Refuse a finished run's folder at once, before any model is loaded."""

@@ -11,7 +11,8 @@ from hf_distill.arguments import DistillationArguments, option
 from hf_distill.compat import warmup
 from hf_distill.errors import DistillError, first_line
 from hf_distill.hardware import fast_arguments
-from hf_distill.tasks import DEFAULT_TASK
+from hf_distill.results import ERRORS
+from hf_distill.tasks import task_named
 from hf_distill.training.checkpoints import STEPS_BETWEEN_CHECKPOINTS
 
 
@@ -33,7 +34,7 @@ class JobSettings:
     class_names: list[str] | None = option(None, "Names for a teacher's unnamed classes, in its order.")
     metric: str | None = option(None, "One more metric for the table: what `evaluate.load` takes, or returns.")
     ood_data: str | None = option(None, "A file of texts that belong to no class, to see how confident the models are.")
-    max_drop: float | None = option(None, "Fail if the int8 student loses more points of accuracy than this.")
+    max_drop: float | None = option(None, "Fail if the int8 student loses more points of its main metric than this.")
     max_latency_ms: float | None = option(None, "Fail if its p95 latency for one text is above this.")
     threads: int | None = option(None, "CPU threads for each process. Default: its share of the cores.")
     trust_remote_code: bool = option(False, "Let the models run code of their own.")
@@ -44,6 +45,7 @@ class JobSettings:
 class ReportSettings(JobSettings):
     output_dir: str | None = option(None, "Where to write report.json and report.html.")
     baseline: str | None = option(None, "The student as trained on labels alone, if you have it.")
+    task: str | None = _as_for_training("task")
     text_column: str | None = _as_for_training("text_column")
     text_pair_column: str | None = _as_for_training("text_pair_column")
     max_length: int | None = _as_for_training("max_length")
@@ -61,12 +63,17 @@ class RunSettings(JobSettings):
     freeze_embeddings: bool = option(True, "Leave the embeddings of such a student as they are.")
     teacher_learning_rate: float = option(3e-5, "For fine-tuning the teacher.")
     teacher_epochs: float | None = option(None, "For fine-tuning the teacher. Default: 3, or fewer on much data.")
+    image_size: int | None = option(None, "The side of the student's images. Default: its processor's, or the data's.")
+    teacher_image_size: int | None = option(
+        None, "The same for a teacher that is fine-tuned. Default: its processor's."
+    )
     baseline: bool = option(True, "Also train the student on the labels alone, to see what distillation adds.")
-    baseline_learning_rate: float = option(1e-4, "For that.")
+    baseline_learning_rate: float | None = option(None, "For that. Default: 1e-4, or 2e-3 for a plain module.")
     onnx: bool = option(True, "Include onnx/ when pushing to the Hub.")
     notes: list[str] | None = option(None, "Sentences to show under the table and in the model card.")
 
 
+LEARNING_RATE, LEARNING_RATE_FROM_SCRATCH = 1e-4, 2e-3
 SHARED_DEFAULTS: dict[str, Any] = {
     "per_device_train_batch_size": 32,
     "per_device_eval_batch_size": 64,
@@ -80,6 +87,7 @@ SHARED_DEFAULTS: dict[str, Any] = {
 # A run pushes once, when the student is exported and measured, and has read the columns already.
 NOT_FOR_THE_TRAINER = {"push_to_hub": False, "text_column": None, "text_pair_column": None}
 RECORDED = (
+    "task",
     "learning_rate",
     "num_train_epochs",
     "per_device_train_batch_size",
@@ -93,13 +101,22 @@ RECORDED = (
 
 POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
-    *("num_train_epochs", "teacher_epochs", "threads", "max_latency_ms", "max_length"),
+    *(
+        "num_train_epochs",
+        "teacher_epochs",
+        "threads",
+        "max_latency_ms",
+        "max_length",
+        "image_size",
+        "teacher_image_size",
+    ),
 )
 
 # The arguments that describe the machine or the data, and so hold for fine-tuning the teacher too.
 SHARED_PREFIXES = (
     *("per_device_", "gradient_", "activation_", "dataloader_", "ddp_", "fsdp", "deepspeed"),
     *("bf16", "fp16", "tf32", "use_cpu", "seed", "data_seed", "full_determinism", "max_length", "class_weights"),
+    *("task", "augment_images"),
 )
 
 
@@ -140,7 +157,7 @@ def _check_values(given: Mapping[str, Any], required: Iterable[str]) -> None:
 
 def student_arguments(training: Mapping[str, Any], folder: Path, cache: Path) -> Any:
     return _arguments(
-        {"learning_rate": 1e-4, "teacher_cache_dir": str(cache), **training, **NOT_FOR_THE_TRAINER}, folder
+        {"learning_rate": LEARNING_RATE, "teacher_cache_dir": str(cache), **training, **NOT_FOR_THE_TRAINER}, folder
     )
 
 
@@ -150,33 +167,39 @@ def teacher_arguments(run: RunSettings, training: Mapping[str, Any], folder: Pat
 
 
 def baseline_arguments(
-    run: RunSettings, training: Mapping[str, Any], folder: Path, steps: int, epoch_steps: int
+    learning_rate: float, training: Mapping[str, Any], folder: Path, steps: int, epoch_steps: int
 ) -> Any:
     """The student's own arguments, but for the learning rate: labels alone need a lower one than a teacher allows."""
-    changes: dict[str, Any] = {"max_steps": steps, "learning_rate": run.baseline_learning_rate, "teacher_weights": None}
+    changes: dict[str, Any] = {"max_steps": steps, "learning_rate": learning_rate, "teacher_weights": None}
+    changes |= {"schedule": None, "balance_losses": False}
     if _schedule(training)["eval_strategy"] == "epoch":  # the student's epochs, since the labelled rows may be few
         changes |= {"eval_strategy": "steps", "eval_steps": epoch_steps, "save_steps": epoch_steps}
         changes["save_strategy"] = "no" if training.get("save_strategy") == "no" else "steps"
     return _arguments({**training, **NOT_FOR_THE_TRAINER, **changes}, folder)
 
 
-def cut_student_defaults(layers: int, teacher_mean_square: float, last_layer_mapped: bool) -> dict[str, float]:
-    """For a student cut from its teacher, whose hidden states live in the teacher's own space.
+def cut_student_defaults(layers: int) -> dict[str, Any]:
+    """The hidden states of a student cut from its teacher live in the teacher's own space.
 
-    Those states are then the richest target, and they steady the training enough for a high learning rate. Their
-    size differs by orders of magnitude between architectures, so their weight is relative to it. It can be far
-    higher where the last layer is left to learn from the logits alone.
+    They are then the richest target, and they steady the training enough for a high learning rate.
     """
-    weight = (8 if last_layer_mapped else 100) / teacher_mean_square
-    return {"learning_rate": min(3e-4, 9e-4 / layers), "hidden_weight": float(f"{weight:.2g}")}
+    return {"learning_rate": min(3e-4, 9e-4 / layers)}
+
+
+def cut_hidden_weight(teacher_mean_square: float, last_layer_mapped: bool) -> float:
+    """Relative to the states' size, which differs by orders of magnitude between architectures.
+
+    It can be far higher where the last layer is left to learn from the logits alone.
+    """
+    return float(f"{(8 if last_layer_mapped else 100) / teacher_mean_square:.2g}")
 
 
 def teacher_epochs(args: DistillationArguments, rows: int) -> int:
     return _epochs(args, rows, steps=2000, least=1, most=3)
 
 
-def student_epochs(args: DistillationArguments, rows: int) -> int:
-    return _epochs(args, rows, steps=4000, least=3, most=6)
+def student_epochs(args: DistillationArguments, rows: int, from_scratch: bool = False) -> int:
+    return _epochs(args, rows, *(8000, 5, 30) if from_scratch else (4000, 3, 6))
 
 
 def _epochs(args: DistillationArguments, rows: int, steps: int, least: int, most: int) -> int:
@@ -196,8 +219,11 @@ def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments
     values = {name: value for name, value in values.items() if name != "save_strategy"}
     if "no" not in (schedule["eval_strategy"], schedule["save_strategy"]):
         # Whoever weighs the classes cares about the rare ones, which accuracy hardly sees.
-        criterion = DEFAULT_TASK.main_metric if values.get("class_weights") is None else "macro_f1"
+        metrics = task_named(values["task"]).metrics if values.get("task") else ("loss",)
+        criterion = "macro_f1" if values.get("class_weights") is not None and "macro_f1" in metrics else metrics[0]
         schedule |= {"load_best_model_at_end": True, "metric_for_best_model": criterion}
+    if (chosen := values.get("metric_for_best_model")) and chosen.removeprefix("eval_") in ERRORS:
+        schedule["greater_is_better"] = False
     try:
         return DistillationArguments(**{**SHARED_DEFAULTS, **machine, **schedule, **values, "output_dir": str(folder)})
     except DistillError:

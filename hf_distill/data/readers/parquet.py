@@ -19,6 +19,7 @@ def read_parquet(path: Path, _options: ReadOptions) -> Table:
         raise DistillError(f"{path.name} is not a whole Parquet file ({first_line(error)}). Save it again.") from error
     metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     features = metadata.get("info", {}).get("features", {})
-    names = {column: feature["names"] for column, feature in features.items() if "names" in feature}
+    kinds = {column: kind.get("feature", kind) for column, kind in features.items() if isinstance(kind, dict)}
+    names = {column: kind["names"] for column, kind in kinds.items() if "names" in kind}
     rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(1024))
     return Table(path.name, file.schema_arrow.names, rows, names)

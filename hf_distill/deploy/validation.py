@@ -1,0 +1,87 @@
+"""The rows by which an export chooses its thresholds, and how much of it can be in int8."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_distill.data.rows import Rows
+from hf_distill.data.table import Table
+from hf_distill.errors import DistillError, listed
+from hf_distill.inference import TorchPredictor
+from hf_distill.judging import Judge
+from hf_distill.serving.decoders import Decoder
+from hf_distill.serving.model import OnnxModel
+from hf_distill.tasks.base import Task
+
+MOST_POINTS_LOST = 0.5
+ROWS_SCORED, CHARACTERS_SCORED = 2000, 400_000
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Inputs, and gold labels in the task's own form."""
+
+    inputs: Sequence[Any]
+    gold: Sequence[Any]
+
+    @classmethod
+    def sampled(cls, rows: Rows) -> "Examples":
+        sample = rows.sample(ROWS_SCORED, CHARACTERS_SCORED)
+        return cls(sample.inputs(), sample.gold())
+
+
+@dataclass
+class Validation:
+    task: Task
+    decoder: Decoder
+    examples: Examples
+
+    def judge(self, graph: Path) -> Judge:
+        """One row at a time, since a batch is quantized as a whole."""
+        return Judge(self.task, OnnxModel(self.decoder, graph, torch.get_num_threads()), self.decoder.labels, 1)
+
+    def outputs(self, graph: Path) -> list[Any]:
+        return self.judge(graph).outputs(self.examples.inputs, self.examples.gold)
+
+    def feeds(self, count: int) -> list[dict[str, Any]]:
+        feeder = self.decoder.feeder.cutting
+        return [
+            feeder.feed([row]) for row in feeder.encode(self.decoder.flattened(self.examples.inputs[:count]))[:count]
+        ]
+
+    def points_lost(self, exact: Sequence[Any], graph: Path) -> float:
+        return self.task.points_lost(self.decoder, exact, self.outputs(graph), self.examples.gold)
+
+    def allows(self, points: float) -> bool:
+        """On a small set, one row that changes sides is no reason to give up speed."""
+        return round(points, 6) <= round(max(MOST_POINTS_LOST, 100 / len(self.examples.inputs)), 6)
+
+
+def read_validation(
+    source: TorchPredictor, given: Sequence[Any] | Examples, labels: Sequence[Any] | None
+) -> Validation | None:
+    """A user's inputs and labels are read as the cells of a file would be."""
+    task, decoder = source.task, source.decoder
+    if isinstance(given, Examples):
+        return Validation(task, decoder, given)
+    labels = [None] * len(given) if labels is None else labels
+    if isinstance(given, str) or len(labels) != len(given):
+        raise DistillError("Give validation_texts as a list, and as many validation_labels or none.")
+    if not len(given):
+        return None
+
+    def number(name: str) -> int:
+        if name not in decoder.labels:
+            raise DistillError(f"validation_labels holds {name!r}. Use the classes {listed(decoder.labels)}.")
+        return decoder.labels.index(name)
+
+    table = Table("validation_labels", ["text", "label"], iter(()), {"label": decoder.labels})
+    example = task.reader(table, task.columns(("text", "text_pair")), ["label"], number)
+    chosen = np.random.default_rng(0).permutation(len(given))[:ROWS_SCORED].tolist()
+    inputs = [decoder.accept(given[row]) for row in chosen]
+    read = [example({"text": each, "label": labels[row]}, each) for row, each in zip(chosen, inputs)]
+    return Validation(task, decoder, Examples(*zip(*task.as_scored(read, decoder, source.processor))))

@@ -1,0 +1,59 @@
+"""What a model's head is built for, as far as its class or its stored config tells."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig, PreTrainedModel
+
+from hf_distill.models import ModelSource, load_stored
+from hf_distill.sentences import HEAD, has_stored_head
+
+BARE = "Model"
+
+
+@dataclass(frozen=True)
+class Head:
+    kind: str | None
+    """The end of the class's name, such as "TokenClassification". None for a class of the user's, which may be any."""
+    name: str
+    outputs: int | None
+    problem_type: str | None
+    main_input: str | None
+
+    @classmethod
+    def of(cls, source: ModelSource) -> "Head":
+        model: Any = source.get_base_model() if hasattr(source, "get_base_model") else source  # type: ignore[operator]
+        if isinstance(model, nn.Module):
+            config, name = getattr(model, "config", None), type(model).__name__
+            stock = isinstance(model, PreTrainedModel) and type(model).__module__.startswith("transformers.")
+        else:
+            config = load_stored(AutoConfig, model)
+            name, stock = (config.architectures or [BARE])[0], True
+        kind = match[1] if (match := re.search("For([A-Z].*)", name)) else BARE if stock else None
+        if not stock and kind and not kind.endswith(("Classification", "Answering", "MaskedLM")):
+            kind = None
+        # Some sentence models still name the class that they were pretrained with.
+        if (
+            hasattr(model, HEAD)
+            or name == "SentenceTransformer"
+            or (kind == "MaskedLM" and not isinstance(model, nn.Module) and has_stored_head(str(model)))
+        ):
+            kind = BARE
+        reads = (
+            "input_ids"
+            if hasattr(config, "vocab_size")
+            else "pixel_values"
+            if hasattr(config, "num_channels")
+            else None
+        )
+        return cls(kind, name, getattr(config, "num_labels", None), getattr(config, "problem_type", None), reads)
+
+    def __str__(self) -> str:
+        if self.kind != "SequenceClassification":
+            return f"a {self.name}"
+        return f"a {self.name} with num_labels={self.outputs} and problem_type={self.problem_type!r}"
+
+
+ANY = Head(None, "module", None, None, None)

@@ -1,0 +1,66 @@
+"""The losses by name. Each function is called with those of the known values that its parameters name."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+@dataclass
+class Loss:
+    function: Callable[..., Tensor]
+
+    @cached_property
+    def parameters(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.function).parameters)
+
+    def __call__(self, student: Any, teacher: Any, **known: Any) -> Tensor:
+        return self.function(student, teacher, **{name: known[name] for name in self.parameters & known.keys()})
+
+
+@dataclass
+class FeatureLoss(Loss):
+    unit: Literal["example", "token"]
+    projected: bool
+    """Whether it needs the student's features at the teacher's width."""
+    reads: tuple[str, ...]
+    """The projections of attention that it takes, as tuples, in place of a layer's output."""
+    last_pair_only: bool
+
+
+OUTPUT_LOSSES: dict[str, Loss] = {}
+FEATURE_LOSSES: dict[str, FeatureLoss] = {}
+
+
+def on_outputs(name: str) -> Callable[[Function], Function]:
+    """After both models' outputs, the function may take `temperature`, `labels` and the `mask` of what is scored."""
+
+    def register(function: Function) -> Function:
+        OUTPUT_LOSSES[name] = Loss(function)
+        return function
+
+    return register
+
+
+def on_features(
+    name: str,
+    unit: Literal["example", "token"],
+    projected: bool = False,
+    reads: tuple[str, ...] = (),
+    last_pair_only: bool = False,
+) -> Callable[[Function], Function]:
+    """Features have the axes example, position and width.
+
+    The function may also take the `mask` of real positions, both models' `heads`, and the `earlier` pair's features.
+    """
+
+    def register(function: Function) -> Function:
+        FEATURE_LOSSES[name] = FeatureLoss(function, unit, projected, reads, last_pair_only)
+        return function
+
+    return register

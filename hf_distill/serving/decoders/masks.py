@@ -1,0 +1,67 @@
+"""The likeliest tokens for each mask of a text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from hf_distill.errors import DistillError
+from hf_distill.serving.decoders.base import Array, Decoder, Run, TopK, best_first, softmax, strings
+from hf_distill.serving.samples import SAMPLE_TEXTS
+from hf_distill.texts import Input
+
+
+class MaskDecoder(Decoder):
+    """The graph returns one row of logits for each mask of the batch, and none for the other tokens."""
+
+    inputs_at_a_time = 32
+
+    def __init__(self, settings: Mapping[str, Any], tokenizer: str | None) -> None:
+        super().__init__(settings, tokenizer)
+        vocabulary: Any = tokenizers.Tokenizer.from_str(str(tokenizer))
+        self.spell = (vocabulary.compile() if hasattr(vocabulary, "compile") else vocabulary).decode
+        self.mask, self.mask_id = settings["mask_token"], settings["mask_token_id"]
+
+    def accept(self, value: Any) -> Input:
+        (text,) = strings(value, ["text"], [1], f"a text with {self.mask} in it")
+        if self.mask not in text:
+            raise DistillError(f"The text {text[:60]!r} has no {self.mask}. Put one where a token is to be guessed.")
+        return text
+
+    def samples(self) -> Sequence[Input]:
+        return [f"{self.mask} {text}" for text in SAMPLE_TEXTS]
+
+    def outputs(self, inputs: Sequence[Any], run: Run) -> Any:
+        return run(self.feeder.encode(inputs))
+
+    def by_row(self, outputs: Sequence[Array], rows: Sequence[Any]) -> Iterable[Array]:
+        return np.split(outputs[0], np.cumsum([row.ids.count(self.mask_id) for row in rows])[:-1])
+
+    def answers(self, inputs: Sequence[Any], outputs: Any, top_k: TopK) -> Any:
+        """As in a pipeline, a text with several masks has a list with an answer for each."""
+        answers = []
+        for text, logits in zip(inputs, outputs):
+            if len(logits) < text.count(self.mask):
+                raise DistillError(
+                    f"The text {text[:60]!r} has a {self.mask} past the {self.feeder.max_length} tokens that the model "
+                    "reads. Shorten it."
+                )
+            ranked = [self._ranked(scores, 1 if top_k == "best" else top_k) for scores in softmax(logits)]
+            found = [tokens[0] for tokens in ranked] if top_k == "best" else ranked
+            answers.append(found[0] if len(found) == 1 else found)
+        return answers
+
+    def _ranked(self, scores: Array, count: int | None) -> list[dict[str, Any]]:
+        best = best_first(scores, count).tolist()
+        return [{"score": float(scores[token]), "token": token, "token_str": self.spell([token])} for token in best]
+
+    def columns(self, top_k: int) -> list[str]:
+        return ["prediction", "score"]
+
+    def cells(self, answer: Any) -> list[Any]:
+        return [_picked(answer, key) for key in ("token_str", "score")]
+
+
+def _picked(answer: Any, key: str) -> Any:
+    return [_picked(each, key) for each in answer] if isinstance(answer, list) else answer[key]

@@ -1,0 +1,51 @@
+"""A decoder joined to whatever runs the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hf_distill.errors import DistillError
+from hf_distill.serving.batching import length_batches
+from hf_distill.serving.decoders.base import Array, Decoder
+from hf_distill.serving.providers import CPU
+from hf_distill.serving.runner import Runner
+
+Feed = Callable[[list[int]], Mapping[str, Array]]
+
+
+class Model(ABC):
+    decoder: Decoder
+    tokens_in_a_batch: int
+
+    def outputs(self, inputs: Sequence[Any], batch_size: int = 32) -> Any:
+        """The raw output for each input, in order. Up to `batch_size` rows of similar length share a batch."""
+        if batch_size < 1:
+            raise DistillError(f"batch_size is {batch_size}. Use 1 or more.")
+        return self.decoder.outputs(inputs, partial(self._run_rows, batch_size=batch_size))
+
+    def _run_rows(self, rows: Sequence[Any], batch_size: int) -> list[Array]:
+        feeder = self.decoder.feeder
+        sizes = list(map(feeder.size, rows))
+        batches = length_batches(sizes, batch_size, self.tokens_in_a_batch)
+        results: list[Any] = [None] * len(rows)
+        ran = self.run(batches, lambda batch: feeder.feed([rows[index] for index in batch]), sum(sizes))
+        for batch, outputs in zip(batches, ran):
+            for index, result in zip(batch, self.decoder.by_row(outputs, [rows[index] for index in batch])):
+                results[index] = result
+        return results
+
+    @abstractmethod
+    def run(self, batches: Sequence[Any], feed: Feed, tokens: int) -> list[Sequence[Array]]:
+        """For each batch, the decoder's outputs. `tokens` is the size of them all."""
+
+
+class OnnxModel(Model):
+    def __init__(self, decoder: Decoder, path: Path, threads: int | None, provider: str = CPU) -> None:
+        self.decoder, self.path = decoder, path
+        self.runner = Runner(path, provider, threads, decoder.output_names)
+        self.session, self.tokens_in_a_batch = self.runner.session, self.runner.tokens_in_a_batch
+
+    def run(self, batches: Sequence[Any], feed: Feed, tokens: int) -> list[Sequence[Array]]:
+        return self.runner.run(batches, feed, tokens)

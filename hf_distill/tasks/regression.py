@@ -1,0 +1,120 @@
+"""A number for each text, or for each pair of texts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from hf_distill.console import say
+from hf_distill.data.cells import as_number, has_no_label
+from hf_distill.data.columns import find_label, holds
+from hf_distill.data.inputs import Columns
+from hf_distill.data.rows import Rows
+from hf_distill.data.table import Row, Table
+from hf_distill.errors import DistillError
+from hf_distill.heads import Head
+from hf_distill.losses.logits import NO_LABEL
+from hf_distill.serving.decoders.base import Array, Decoder
+from hf_distill.tasks.base import Batch, Outputs, Task
+from hf_distill.tasks.base.judging import correlations
+from hf_distill.tasks.base.reading import Number, Reader, Teacher, present
+from hf_distill.tasks.base.training import Example, label_of, weighted_mean
+
+SCORE_NAMES = ("label", "score", "similarity", "similarityscore", "rating", "target")
+ROWS_CHECKED = 300
+SAME_SCALE = 2.0
+"""A teacher is on the labels' scale unless stretching them divides its squared error by more than this."""
+
+
+class Regression(Task):
+    name, pipeline_tag, exported_as = "regression", "text-classification", "text-classification"
+    model_class, head = AutoModelForSequenceClassification, "SequenceClassification"
+    problem_type, fixed_outputs = "regression", ("LABEL_0",)
+    soft_losses = ("mse",)
+    main_metric, metrics = "spearman", ("spearman", "pearson", "rmse")
+    takes_metric = True
+
+    def fits(self, head: Head) -> bool:
+        return super().fits(head) and (head.outputs in (None, 1) or head.problem_type == self.problem_type)
+
+    def find_labels(self, tables: Sequence[Table], texts: Sequence[str], named: str | None) -> tuple[str, ...]:
+        return present(find_label(tables, texts, named, SCORE_NAMES, is_number))
+
+    def suits(self, table: Table, labels: Sequence[str]) -> bool:
+        return not labels or holds(table, labels[0], is_number)
+
+    def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
+        return lambda row, text: (text, read_number(row, labels))
+
+    def in_teachers_units(self, splits: Mapping[str, Rows], teacher: Teacher | None) -> Mapping[str, Rows]:
+        """A cross-encoder may give logits for labels from 0 to 5, and then the two terms would pull apart."""
+        rows = splits["train" if "train" in splits else "test"]
+        if teacher is None or len(sample := rows[rows.labelled].sample(ROWS_CHECKED, 60_000)) < 2:
+            return splits
+        outputs, labels = teacher(sample.inputs()), np.array(sample.gold())
+        if outputs.shape[1] != 1:
+            raise DistillError(f"The teacher has {outputs.shape[1]} outputs, and a row one label. Use the trainer.")
+        scores = outputs[:, 0].astype(float)
+        slope = scores.std() / labels.std() if labels.std() else 1.0
+        shift = scores.mean() - slope * labels.mean()
+        if np.mean((scores - labels) ** 2) <= SAME_SCALE * np.mean((scores - slope * labels - shift) ** 2):
+            return splits
+        # Rounded, so that another machine's last digits leave the data's fingerprint as it is.
+        slope, shift = float(f"{slope:.2g}"), float(f"{shift:.2g}")
+        say(f"The teacher is on another scale than the labels, which are read as {slope:g} x label {shift:+g}.")
+        return {name: each.relabelled(lambda label: slope * label + shift) for name, each in splits.items()}
+
+    def training_label(self, label: Any, classes: Sequence[str]) -> Any:
+        return float(NO_LABEL if label is None else label)
+
+    def suits_example(self, example: Example) -> bool:
+        return "pixel_values" not in example and not isinstance(label_of(example), list)
+
+    def check_labels(self, labels: Tensor, model: Any) -> None:
+        outputs = getattr(getattr(model, "config", None), "num_labels", None)
+        if outputs and labels.shape[1:] not in ((outputs,), () if outputs == 1 else None):
+            raise DistillError(
+                f"The labels have shape {tuple(labels.shape)}, but the student has {outputs} output(s). "
+                f"Give each example a number for each, with {NO_LABEL} or NaN where there is none."
+            )
+
+    def labels(self, batch: Batch) -> Tensor:
+        return torch.where(batch["labels"].isnan(), NO_LABEL, batch["labels"].float())
+
+    def hard_loss(self, student: Outputs, batch: Batch, smoothing: float, class_weights: Tensor | None) -> Tensor:
+        labels = self.labels(batch)
+        return (student["logits"].float().view(labels.shape) - labels).square()
+
+    def mix(self, outputs: Sequence[Tensor], weights: Sequence[float], temperature: float) -> Tensor:
+        return weighted_mean(outputs, weights)
+
+    def decide(self, decoder: Decoder, outputs: Sequence[Any]) -> list[Any]:
+        return [float(scores[0]) for scores in outputs]
+
+    def tally(self, answers: Sequence[Any], gold: Sequence[Any], classes: Sequence[str]) -> Array:
+        return np.array([answers, gold], float).T
+
+    def scores(self, tallies: Array, weights: Array) -> dict[str, float]:
+        error = np.sqrt(np.average(self.errors(tallies) ** 2, weights=weights))
+        return correlations(tallies[:, 0], tallies[:, 1], weights) | {"rmse": float(error)}
+
+    def errors(self, tallies: Array) -> Array:
+        return np.abs(tallies[:, 0] - tallies[:, 1])
+
+    def show(self, label: Any, value: Any, decoder: Decoder) -> str:
+        return f"{label:.3g}"
+
+
+def is_number(cell: Any) -> bool:
+    return as_number(cell) is not None or has_no_label(cell)
+
+
+def read_number(row: Row, labels: Sequence[str]) -> float | None:
+    if not labels or has_no_label(cell := row.get(labels[0])):
+        return None
+    if (number := as_number(cell)) is None:
+        raise DistillError(f"The label {cell!r:.60} is no plain number. Write it as 1234.5, or leave its cell empty.")
+    return number

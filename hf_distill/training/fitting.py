@@ -1,0 +1,127 @@
+"""All that depends on the student, which `model_init` replaces, or on settings that a search sets."""
+
+import copy
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hf_distill.arguments import DistillationArguments
+from hf_distill.compat import recompute_without_reentry
+from hf_distill.errors import DistillError
+from hf_distill.features.capture import HIDDEN, Capture
+from hf_distill.features.projectors import Projectors
+from hf_distill.losses import FEATURE_LOSSES
+from hf_distill.models import input_names, on_device, only
+from hf_distill.serving.manifest import read_manifest
+from hf_distill.shortcuts import Shortcuts
+from hf_distill.tasks.base import Batch
+from hf_distill.teachers.assemble import Teachers
+from hf_distill.training.counting import CountingTrainer
+from hf_distill.training.mapping import map_features
+from hf_distill.training.objective import Objective
+from hf_distill.training.publishing import PublishingTrainer
+from hf_distill.training.terms import Term
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class FittingTrainer(PublishingTrainer, CountingTrainer):
+    args: DistillationArguments
+    teachers: Teachers
+    objective: Objective
+    projectors: Projectors | None = None
+    terms: ClassVar[Mapping[str, Term]] = {}
+    """A subclass's declarations, by the term's name: "soft", "hard", "hidden" or a key of `extra_losses`."""
+    _examples: list[Any]
+    _signature_columns: Any
+    _fitted_to: object = None
+
+    def student_outputs(self, model: nn.Module, batch: Batch, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def teacher_outputs(self, batch: Batch) -> Any:
+        raise NotImplementedError
+
+    def fit_to_student(self) -> None:
+        self.starting_args = copy.copy(self.args)  # what is recorded, though a callback may go on to change them
+        self.objective.args = self.args
+        student: Any = self.accelerator.unwrap_model(self.model)
+        losses = self.objective.on_features
+        if self.teachers.models and any(HIDDEN in (term.reads or ()) for term in self.terms.values()):
+            losses.append(FEATURE_LOSSES["hidden_mse"])  # it reads what `layer_pairs` holds
+        self.shortcuts = Shortcuts(student)
+        if self._fitted_to == (fitted_to := (student, losses, self.args.layer_map)):
+            return
+        self._fitted_to = fitted_to
+        if any(each.requires_grad and each.dtype in PRECISIONS.values() for each in student.parameters()):
+            student.float()  # small updates would be rounded away; bf16=True gives the speed with fp32 weights
+        self.input_names, self.wanted, self.projectors = input_names(student), set(self.task.output_names), None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.args.seed)
+            self.task.adopt(self.task.load(student), self.teachers.models)
+            if losses:
+                layer_map = self.args.layer_map or "uniform"
+                self.projectors, features = map_features(student, self.teachers, layer_map, losses, self._probe)
+                self.wanted |= features
+                self.projectors.to(self.args.device)
+                if self.projectors.capture.modules:
+                    recompute_without_reentry(self.args, student)
+
+    @torch.no_grad()
+    def _probe(self, capture: Capture, wanted: Collection[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        if not self._examples:
+            raise DistillError("The mapped modules' widths show only on an example. Give the trainer a train_dataset.")
+        self._set_signature_columns_if_needed()
+        kept = frozenset(self._signature_columns) if self.args.remove_unused_columns else None
+        batch = on_device(dict(self.data_collator([only(each, kept) for each in self._examples[:2]])), self.args.device)
+        student = self.shortcuts.model.to(self.args.device)
+        modes = {module: module.training for module in student.modules()}
+        with capture.recording():
+            ours = capture.features(
+                self.student_outputs(student.eval(), batch | self.task.derived(batch), **capture.options)
+            )
+        for module, was_training in modes.items():
+            module.training = was_training
+        return ours, self.teacher_outputs(batch).only(wanted)
+
+    def _attach_projectors(self) -> None:
+        if self.projectors is None:
+            return
+        self.projectors.attach(self.model)
+        if self.optimizer is not None:  # built by the user, before the projectors were there
+            known = {each for group in self.optimizer.param_groups for each in group["params"]}
+            self.optimizer.param_groups[0]["params"] += [p for p in self.projectors.parameters() if p not in known]
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self.fit_to_student()
+        self.check_checkpoint(resume_from_checkpoint)
+        self._attach_projectors()
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        """The one point that comes after `model_init` and a trial's values, and before DDP, in both versions."""
+        self.reset_terms()
+        checkpoint = kwargs.get("resume_from_checkpoint")
+        totals = read_manifest(Path(checkpoint)).get("term_totals", {}) if checkpoint else {}
+        self.balance.totals = {name: torch.tensor(each, device=self.args.device) for name, each in totals.items()}
+        self.fit_to_student()
+        self._attach_projectors()
+        try:
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
+        finally:
+            # Sharded parameters cannot be taken out again; saving leaves them out by name.
+            if self.projectors is not None and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+                self.projectors.detach(self.model)
+
+    def resumable_state(self) -> dict[str, Any]:
+        totals = {name: each.tolist() for name, each in self.balance.totals.items()}
+        return {"term_totals": totals} if totals else {}
+
+    def _set_signature_columns_if_needed(self) -> None:
+        """The stock Trainer drops every column that the student does not read."""
+        super()._set_signature_columns_if_needed()
+        needed = [self.args.length_column_name, *self.task.example_columns, *self.teachers.columns()]
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *needed]))

@@ -1,0 +1,98 @@
+"""What must hold for every task: the trainer's invariances, and the whole path from a file to a served student."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from hf_distill import Predictor, distill
+from hf_distill.cli import main
+from hf_distill.serving.manifest import read_manifest
+from hf_distill.tasks import TASKS
+from tests import every_task, tiny
+
+every = pytest.mark.parametrize("task", every_task.NAMES)
+others = pytest.mark.parametrize("task", every_task.NAMES[1:])
+TWO_EPOCHS = {"hidden_weight": 0.5, "num_train_epochs": 2, "learning_rate": 0.01}
+
+
+def test_the_cases_cover_every_task():
+    assert sorted(every_task.NAMES) == sorted(TASKS)
+
+
+@every
+def test_accumulation_does_not_change_the_update(task):
+    whole, split = (
+        every_task.trained(task, 22, per_device_train_batch_size=size, gradient_accumulation_steps=16 // size, **TWO_EPOCHS)
+        for size in (16, 4)
+    )
+    assert whole.task.name == task
+    assert tiny.distance(whole, split) < 2e-6
+    for name in ("soft_loss", "hard_loss", "hidden_loss"):
+        assert tiny.logged(split, name) == pytest.approx(tiny.logged(whole, name), rel=1e-3)
+        assert max(tiny.logged(whole, name)) > 0
+
+
+@every
+def test_the_cache_equals_the_live_teacher_and_spares_it(task):
+    options = {"per_device_train_batch_size": 8, "losses": {"minilm": 1.0}, **TWO_EPOCHS}
+    live, cold = (every_task.trained(task, teacher_cache=cache, **options) for cache in ("off", "on"))
+    warm, calls = every_task.trainer(task, teacher_cache="on", **options), []
+    warm.teacher_model.register_forward_pre_hook(lambda *_: calls.append(1))
+    warm.train()
+    assert max(tiny.distance(live, cold), tiny.distance(live, warm)) < 2e-6
+    assert calls == []
+
+
+@every
+def test_a_resumed_run_ends_as_one_that_was_never_stopped(task):
+    options = {"per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 5, "balance_losses": True}
+    options |= {"schedule": "temperature=6:2", **TWO_EPOCHS}
+    whole, resumed = every_task.trained(task, **options), every_task.trainer(task, **options)
+    resumed.train("out/checkpoint-5")
+    assert tiny.distance(whole, resumed) < 2e-6
+
+
+@others
+def test_from_a_file_to_a_served_student(task, hub, capsys):
+    data = every_task.write(task)
+    options = {"max_steps": 3, "threads": 1, "push_to_hub": True, "hub_model_id": "small"}
+
+    result = distill(every_task.saved_teacher(task), None, data, "run", student_layers=2, **options)
+
+    assert f"The task is {task}" in capsys.readouterr().out
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["task"] == task
+    metric = TASKS[task].main_metric
+    assert list(result.metrics) == ["teacher", "baseline", "student", "int8"]
+    assert result.metrics["teacher"]["agreement"] == pytest.approx(1)
+    report = json.loads(result.report_path.read_text())
+    assert (report["task"], report["measure"]) == (task, metric)
+    assert read_manifest(result.student_dir)["validation"][metric] is not None
+    card = Path("run/student/README.md").read_text()
+    assert f"pipeline_tag: {TASKS[task].pipeline_tag}" in card
+    assert not any(row["text"][0] in card for row in report["mistakes"] if len(row["text"][0]) > 20)
+
+    # What was pushed serves by itself, and the card's own example is an input for it.
+    Path("photo.jpg").write_bytes(every_task.png(every_task.picture("bad", 0)))
+    (example,) = [line for line in card.splitlines() if line.startswith("Predictor.")]
+    assert len(eval(example, {"Predictor": Predictor})) == 1
+
+    if task == "masked-lm":
+        data.write_text(data.read_text().replace('"}', ' [MASK]"}'))
+    columns = ["--text_column", "sentence1"] if task == "embeddings" else []
+    main(["predict", "run/student", "--data", str(data), "--output", "answers.jsonl", *columns])
+    answers = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
+    assert len(answers) == 80
+    assert all(len(row) > len(every_task.rows(task, 3)[0]) for row in answers)
+    main(["bench", "run/student", "--calls", "2", "--batch_sizes", "2", "--files", "int8"])
+    assert "int8" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@every
+def test_a_gpu_makes_the_update_of_the_cpu(task):
+    on_cpu, on_gpu = (every_task.trained(task, use_cpu=cpu, **TWO_EPOCHS) for cpu in (True, False))
+    assert tiny.distance(on_cpu, on_gpu) < 1e-3
