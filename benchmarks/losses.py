@@ -57,11 +57,14 @@ def main() -> None:
 
     given = {name: getattr(flags, name) for name in ("teacher", "data", "output_dir")}
     given |= {"student_layers": 3, "num_train_epochs": flags.epochs, "eval_strategy": "no", "save_strategy": "no"}
+    given["learning_rate"] = 3e-4
     run, record = Run(given), Path(flags.output_dir, "trials.json")
     with tuned_process(), run.folder.occupied() as scratch:
         job = prepare(run, scratch, None, None)
         train, validation = job.splits.train, job.splits.validation
-        job.splits = replace(job.splits, train=train.sample(flags.rows or len(train)), validation=validation.sample(ROWS_SCORED))
+        job.splits = replace(
+            job.splits, train=train.sample(flags.rows or len(train)), validation=validation.sample(ROWS_SCORED)
+        )
         results: dict[str, dict[str, Any]] = json.loads(record.read_bytes()) if record.exists() else {}
         for seed, name in ((seed, name) for seed in flags.seeds for name in flags.trials):
             if str(seed) not in results.setdefault(name, {}):

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from hf_distill.results import as_text
 from hf_distill.texts import Text
+
+TASK_NAME = "text-classification"
 
 
 @dataclass(frozen=True)
@@ -17,19 +20,27 @@ class Sample:
     """Numbered as the model's outputs are."""
 
 
+def read_classified(data: str | Path, scratch: Path) -> Any:
+    from hf_distill.data.corpus import Named, read_corpus
+    from hf_distill.data.sources import find_tables
+    from hf_distill.data.table import ReadOptions
+    from hf_distill.tasks import TASKS
+
+    return read_corpus(find_tables(data, None, ReadOptions(), "train")[0], TASKS[TASK_NAME], scratch, Named())
+
+
 def read_samples(data: str, classes: Sequence[str], **rows: int) -> dict[str, Sample]:
     """So many random rows of each named split, read as a run reads them."""
-    from hf_distill.data.corpus import read_corpus
     from hf_distill.data.labels import resolve_classes
     from hf_distill.data.splits import complete_splits
 
     with TemporaryDirectory() as scratch:
-        corpus = read_corpus(data, Path(scratch))
+        corpus = read_classified(data, Path(scratch))
         found = resolve_classes(corpus.label_counts(), corpus.class_names, list(classes), None)
         numbers = [found.numbers[label] for label in corpus.spellings]
-        splits = complete_splits({name: each.renumbered(numbers) for name, each in corpus.splits.items()})
+        splits = complete_splits({name: each.relabelled(numbers.__getitem__) for name, each in corpus.splits.items()})
         chosen = {name: getattr(splits, name).sample(count) for name, count in rows.items()}
-        return {name: Sample(each.texts(), each.labels.tolist()) for name, each in chosen.items()}
+        return {name: Sample(each.inputs(), each.labels.tolist()) for name, each in chosen.items()}
 
 
 def peak_megabytes() -> float:

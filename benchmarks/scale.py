@@ -18,13 +18,14 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import BertConfig, BertForSequenceClassification, BertTokenizerFast
 
+from benchmarks.measuring import TASK_NAME, read_classified
 from hf_distill import export_onnx
 from hf_distill.cli import main as command
 from hf_distill.console import quiet_libraries
-from hf_distill.data.corpus import read_corpus
 from hf_distill.data.splits import complete_splits
 from hf_distill.hardware import added_memory, cpu_name
 from hf_distill.results import as_text
+from hf_distill.tasks import TASKS
 from hf_distill.teachers.cache import CachedTeacher
 from hf_distill.teachers.live import LiveTeacher
 from hf_distill.teachers.store import RowStore
@@ -34,12 +35,14 @@ TOKENS, BATCH_SIZE = 12, 256
 
 
 def reading(folder: Path, rows: int) -> None:
-    complete_splits(read_corpus(folder / f"{rows}.csv", folder).splits)
+    complete_splits(read_classified(folder / f"{rows}.csv", folder).splits)
 
 
 def caching(folder: Path, rows: int) -> None:
     """Two epochs: one that fills the cache, and one that reads it."""
-    live = LiveTeacher(BertForSequenceClassification.from_pretrained(folder), torch.device("cpu"), torch.float32)
+    live = LiveTeacher(
+        BertForSequenceClassification.from_pretrained(folder), TASKS[TASK_NAME], torch.device("cpu"), torch.float32
+    )
     teacher = CachedTeacher(live, str(rows), lambda name: RowStore(folder, name, 10**10, set()), auto=False)
     for _ in range(2):
         torch.manual_seed(0)

@@ -153,7 +153,7 @@ def main() -> None:
         checked: dict[str, Any] = {"validation_texts": held_out.texts, "validation_labels": held_out.labels}
         chosen = {"hf_distill": ("ours", export_onnx(flags.student, root / "ours", **checked))}
         fp32 = Predictor(root / "ours", quantized=False)
-        exact = 100 * float(np.mean(fp32.logits(held_out.texts).argmax(-1) == held_out.labels))
+        exact = 100 * float(np.mean(fp32.outputs(held_out.texts).argmax(-1) == held_out.labels))
         shapes = [shape for shape in SHAPES if shape[1] <= fp32.settings["max_length"]]
         print(f"{machine()}\nValidation accuracy in fp32: {exact:.2f}", flush=True)
         preparations = {

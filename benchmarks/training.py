@@ -26,12 +26,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoTokenizer, set_seed
 
-from benchmarks.measuring import machine, peak_megabytes, read_samples, show
+from benchmarks.measuring import TASK_NAME, machine, peak_megabytes, read_samples, show
 from benchmarks.training_sides import BATCH_SIZE, LAYERS, Trial, fast_dtype, ours, textbook, textbrewer
 from hf_distill.console import quiet_libraries
 from hf_distill.hardware import best_device
 from hf_distill.inference import TorchPredictor
 from hf_distill.models import autocast
+from hf_distill.tasks import TASKS
 
 HIDDEN_WEIGHT, HIDDEN_PAIRS = 12.0, [(1, 4), (2, 8), (3, 12)]
 SIDES: dict[str, Callable[[Trial, Path], Any]] = {
@@ -76,9 +77,11 @@ def measure(side: str, trial: Trial) -> Outcome:
             student = SIDES[side](trial, Path(folder))
             seconds = _now() - start
         megabytes = torch.cuda.max_memory_allocated() / 1e6 if torch.cuda.is_available() else peak_megabytes()
-        predictor = TorchPredictor(student.to(best_device()), AutoTokenizer.from_pretrained(trial.teacher))
+        predictor = TorchPredictor(
+            TASKS[TASK_NAME], student.to(best_device()), AutoTokenizer.from_pretrained(trial.teacher)
+        )
         with autocast(best_device(), fast_dtype()):
-            answers = predictor.logits(trial.validation.texts).argmax(-1)
+            answers = predictor.outputs(trial.validation.texts).argmax(-1)
     rates = [(marks[end] - marks[begin]) / (end - begin) for begin, end in itertools.pairwise(marks)]
     epoch_seconds = statistics.median(rates[1:] or rates) * trial.steps_per_epoch
     return Outcome(trial, seconds, epoch_seconds, 100 * float(np.mean(answers == trial.validation.labels)), megabytes)

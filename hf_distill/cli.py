@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import islice
@@ -47,6 +47,15 @@ def errors_as_messages() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         sys.exit(f"Error: {error}. Check that the file can be read or written, and that no other program holds it.")
+
+
+def run_recipe(defaults: Mapping[str, Any], description: str | None) -> None:
+    """For a script: `hf-distill run` with these settings beneath its flags."""
+    from hf_distill.workflows.distill import distill
+    from hf_distill.workflows.flags import read_flags
+
+    with errors_as_messages():
+        distill(**{**defaults, **read_flags(description=description)})
 
 
 def run(argv: Sequence[str]) -> None:

@@ -33,7 +33,12 @@ SIDE = 16
 def model(task, layers=2, width=16, seed=0, architecture="bert", **options):
     torch.manual_seed(seed)
     if task == "image-classification":
-        sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": width, "num_attention_heads": 2}
+        sizes = {
+            "num_hidden_layers": layers,
+            "hidden_size": width,
+            "intermediate_size": width,
+            "num_attention_heads": 2,
+        }
         config = transformers.ViTConfig(image_size=SIDE, patch_size=8, initializer_range=0.3, **sizes, **_classes())
         return transformers.ViTForImageClassification(config)
     config = tiny.model(architecture, layers, width, **OUTPUTS[task] | options).config
@@ -107,14 +112,20 @@ def rows(task, count, seed=0):
         words, other = text.split(), reviews[index - 1][0]
         cue = next(word for word in words if word in tiny.CUES[label])
         tags = [f"B-{label.upper()}" if word == cue and label != "fine" else "O" for word in words]
-        answers = {"text": [cue], "answer_start": [text.index(cue)]} if label != "fine" else {"text": [], "answer_start": []}
-        candidates = [text, other, reviews[index - 2][0]][: 2 + index % 2]
+        answers = (
+            {"text": [cue], "answer_start": [text.index(cue)]} if label != "fine" else {"text": [], "answer_start": []}
+        )
+        candidates = [text, other, reviews[(index - 2) % count][0]][: 2 + index % 2]
         made.append(
             {
                 "text-classification": {"text": text, "label": label},
                 "multi-label": {"text": text, "labels": [label, *(["fine"] * ("film" in words and label != "fine"))]},
                 "regression": {"text": text, "score": tiny.CLASSES.index(label) + generator.random()},
-                "reranking": {"query": f"{cue} {other}", "documents": candidates, "labels": [1, 0, 0][: len(candidates)]},
+                "reranking": {
+                    "query": f"{cue} {other}",
+                    "documents": candidates,
+                    "labels": [1, 0, 0][: len(candidates)],
+                },
                 "token-classification": {"tokens": words, "ner_tags": tags},
                 "question-answering": {"question": "was it", "context": text, "answers": answers},
                 "embeddings": {"sentence1": text, "sentence2": other, "score": 5 * generator.random()},
@@ -156,7 +167,13 @@ def _example(task, row, index, tokenizer):
         encoded, answers = tokenizer(row["question"], row["context"]), row["answers"]
         ends = [(start, start + len(text) - 1) for start, text in zip(answers["answer_start"], answers["text"])]
         start, end = (encoded.char_to_token(each, sequence_index=1) for each in ends[0]) if ends else (0, 0)
-        return {"question": row["question"], "context": row["context"], **encoded, "start_positions": start, "end_positions": end}
+        return {
+            "question": row["question"],
+            "context": row["context"],
+            **encoded,
+            "start_positions": start,
+            "end_positions": end,
+        }
     if task == "reranking":
         return {**row, **tokenizer([row["query"]] * len(row["documents"]), row["documents"])}
     if task == "embeddings":
@@ -171,12 +188,12 @@ def _example(task, row, index, tokenizer):
     return {"text": row["text"], **tokenizer(row["text"]), **labels[task]()}
 
 
-def trainer(task, count=16, **options):
+def trainer(task, count=16, /, **options):
     given = {"model": model(task), "teacher_model": teacher(task), "processing_class": processor(task)}
     return tiny.trainer(**given | {"train_dataset": dataset(task, count)} | options)
 
 
-def trained(task, count=16, **options):
+def trained(task, count=16, /, **options):
     result = trainer(task, count, **options)
     result.train()
     return result

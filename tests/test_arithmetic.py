@@ -9,8 +9,8 @@ from transformers import DataCollatorWithPadding, Trainer
 
 from hf_distill import DistillError
 from hf_distill.compat import GROUP_BY_LENGTH
-from tests import tiny
-from tests.two_processes import CASES, run_case
+from tests import every_task, tiny
+from tests.two_processes import CASES, run_case, run_task
 
 
 def reference_terms(student, teacher, projectors, batch, temperature=4.0):
@@ -95,6 +95,12 @@ def test_two_processes_make_the_update_of_one(tmp_path):
             assert ours == pytest.approx(expected, abs=2e-4), case
             parts = 0.7 * ours["soft_loss"] + 0.3 * ours["hard_loss"] + 0.5 * ours["hidden_loss"]
             assert parts == pytest.approx(ours["loss"], abs=1e-4), case
+    for task in every_task.NAMES:
+        alone = run_task(task, batch_size=16, folder=tmp_path / "alone")
+        first, second = (torch.load(tmp_path / f"{task}-{rank}.pt") for rank in (0, 1))
+        assert torch.equal(first["weights"], second["weights"]), task
+        assert (first["weights"] - alone["weights"]).abs().max() < 2e-6, task
+        assert first["eval_loss"] == pytest.approx(alone["eval_loss"], rel=1e-4), task
 
 
 def test_padding_changes_nothing():

@@ -11,21 +11,18 @@ import pytest
 from sklearn.metrics import accuracy_score, f1_score
 
 from hf_distill import DistillError
-from hf_distill.data import corpus as corpora
 from hf_distill.data.labels import check_positions, resolve_classes
 from hf_distill.data.readers import read_table
 from hf_distill.data.rows import Rows
+from hf_distill.data.sources import find_tables
 from hf_distill.data.splits import complete_splits
 from hf_distill.data.table import ReadOptions
-from hf_distill.tasks import DEFAULT_TASK
+from hf_distill.tasks import TASKS
 from tests import tiny
+from tests.tiny import read_corpus
 
 ROWS = [('He said "no", twice', "neg"), ("NA", "pos"), ("007", None), ("两行\n文字; 好", "pos"), ("fine", "neg")]
 CLASS_LABEL = datasets.ClassLabel(names=["pos", "neg"])
-
-
-def read_corpus(data, encoding="utf-8", sheet=None, **columns):
-    return corpora.read_corpus(data, Path(tempfile.mkdtemp(dir=".")), options=ReadOptions(encoding, sheet), **columns)
 
 
 def read(data, split="train", **options):
@@ -34,7 +31,7 @@ def read(data, split="train", **options):
 
 
 def listed(rows, names):
-    return [(text, None if label < 0 else names[label]) for text, label in zip(rows.texts(), rows.labels)]
+    return [(text, None if label < 0 else names[label]) for text, label in zip(rows.inputs(), rows.labels)]
 
 
 def workbook(name, **sheets):
@@ -118,7 +115,7 @@ def test_a_split_may_come_without_labels_and_other_files_are_named():
     for name in ("test", "test_old"):
         tiny.write_csv(f"data/{name}.csv", [("b", "pos")])
     assert (read("data"), read("data", "test")) == ([("a", None)], [("b", "pos")])
-    assert read_corpus("data").ignored == ["test_old.csv"]
+    assert find_tables("data", None, ReadOptions(), "train")[1] == ["test_old.csv"]
 
 
 def test_what_the_texts_hold_never_decides_the_separator_and_blank_rows_keep_their_place():
@@ -282,10 +279,10 @@ NAMES = [*tiny.CLASSES, "rare"]
 
 def split(**given):
     numbered = {
-        name: [(text, NAMES.index(label) if label else -100) for text, label in rows] for name, rows in given.items()
+        name: [(text, NAMES.index(label) if label else None) for text, label in rows] for name, rows in given.items()
     }
     folder = Path(tempfile.mkdtemp(dir="."))
-    return complete_splits({name: Rows.write(rows, False, folder) for name, rows in numbered.items()})
+    return complete_splits({name: Rows.write(rows, folder) for name, rows in numbered.items()})
 
 
 def test_automatic_splits_keep_duplicates_together_and_rare_classes_in_training():
@@ -294,7 +291,7 @@ def test_automatic_splits_keep_duplicates_together_and_rare_classes_in_training(
         train=rows + [(f" {text.upper()}", None) for text, _ in rows] + [(f"odd {n}", "rare") for n in range(4)]
     )
     parts = splits.train, splits.validation, splits.test
-    train, validation, test = ({text.strip().lower() for text in part.texts()} for part in parts)
+    train, validation, test = ({text.strip().lower() for text in part.inputs()} for part in parts)
     assert len(train) + len(validation) + len(test) == len(train | validation | test) == 1004
     assert 70 < len(validation) < 130
     assert 70 < len(test) < 130
@@ -320,4 +317,5 @@ def test_metrics_equal_those_of_scikit_learn():
     logits[:, 5], labels[:20] = -9, -100
     gold, predicted = labels[20:], logits[20:].argmax(-1)
     expected = {"accuracy": accuracy_score(gold, predicted), "macro_f1": f1_score(gold, predicted, average="macro")}
-    assert DEFAULT_TASK.metrics(logits, labels) == pytest.approx(expected)
+    given = [None if label < 0 else label for label in labels]
+    assert TASKS["text-classification"].score(logits.argmax(-1), given, ()) == pytest.approx(expected)

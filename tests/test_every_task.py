@@ -25,7 +25,9 @@ def test_the_cases_cover_every_task():
 @every
 def test_accumulation_does_not_change_the_update(task):
     whole, split = (
-        every_task.trained(task, 22, per_device_train_batch_size=size, gradient_accumulation_steps=16 // size, **TWO_EPOCHS)
+        every_task.trained(
+            task, 22, per_device_train_batch_size=size, gradient_accumulation_steps=16 // size, **TWO_EPOCHS
+        )
         for size in (16, 4)
     )
     assert whole.task.name == task

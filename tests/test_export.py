@@ -38,7 +38,7 @@ def test_any_folder_exports_quietly_and_matches_pytorch_after_a_move(architectur
     assert sorted(path.name for path in (folder / "onnx").iterdir()) == ["model.onnx", "model_quantized.onnx"]
     moved = folder.rename("moved")
     for texts in (TEXTS, PAIRS, TEXTS[:1]):
-        served = Predictor.from_pretrained(moved, quantized=False).logits(texts)
+        served = Predictor.from_pretrained(moved, quantized=False).outputs(texts)
         np.testing.assert_allclose(served, torch_logits(moved, texts), atol=1e-4)
     assert Predictor.from_pretrained(moved)(["the film " * 500])[0]["label"] in tiny.CLASSES
 
@@ -53,7 +53,7 @@ def test_any_folder_exports_quietly_and_matches_pytorch_after_a_move(architectur
 
 def test_a_tokenizer_that_pads_on_the_left_exports():
     folder = export_onnx(tiny.save(tiny.model(layers=1), "model", tiny.tokenizer(padding_side="left")))
-    served = Predictor.from_pretrained(folder, quantized=False).logits(TEXTS[:2])
+    served = Predictor.from_pretrained(folder, quantized=False).outputs(TEXTS[:2])
     np.testing.assert_allclose(served, torch_logits(folder, TEXTS[:2]), atol=1e-4)
 
 
@@ -95,11 +95,11 @@ def test_optimum_loads_both_files(exported, quantized):
     name = "model_quantized.onnx" if quantized else "model.onnx"
     model = ORTModelForSequenceClassification.from_pretrained(exported, subfolder="onnx", file_name=name)
     logits = torch.cat([model(**tiny.tokenizer()(text, return_tensors="pt")).logits for text in TEXTS])
-    np.testing.assert_allclose(logits, Predictor.from_pretrained(exported, quantized).logits(TEXTS, 1), atol=1e-5)
+    np.testing.assert_allclose(logits, Predictor.from_pretrained(exported, quantized).outputs(TEXTS, 1), atol=1e-5)
 
 
 def test_a_graph_that_disagrees_with_pytorch_is_discarded(trained_teacher, exported, monkeypatch):
-    def swap_mask_and_segments(_model, _tokenizer, _max_length, _validation, staging):
+    def swap_mask_and_segments(_source, _validation, staging):
         shutil.copytree(exported / "onnx", staging / "onnx")
         model, other = onnx.load(staging / "onnx/model.onnx"), ["attention_mask", "token_type_ids"]
         for node in model.graph.node:
@@ -108,7 +108,7 @@ def test_a_graph_that_disagrees_with_pytorch_is_discarded(trained_teacher, expor
         return {}
 
     monkeypatch.setattr(export, "write_graphs", swap_mask_and_segments)
-    with pytest.raises(DistillError, match="logits differ from PyTorch's by"):
+    with pytest.raises(DistillError, match="outputs differ from PyTorch's by"):
         export_onnx(trained_teacher, "out")
     assert list(Path("out").iterdir()) == []
 
@@ -117,7 +117,7 @@ def test_an_export_after_bf16_is_exact_and_never_outlives_its_weights():
     trainer = tiny.trained(bf16=True, hidden_weight=1)
     trainer.save_model("student")
     export_onnx("student")
-    served = Predictor.from_pretrained("student", quantized=False).logits(TEXTS)
+    served = Predictor.from_pretrained("student", quantized=False).outputs(TEXTS)
     np.testing.assert_allclose(served, torch_logits("student", TEXTS), atol=1e-4)
     with pytest.raises(DistillError, match="holds an export already"):
         export_onnx("student")
@@ -146,7 +146,7 @@ def test_a_hub_model_with_an_overridden_tokenizer_and_weights_past_the_single_fi
 
     assert "stale" not in Path("out/config.json").read_text()
     assert Path("out/onnx/model.onnx_data").exists()
-    served = Predictor.from_pretrained("out", quantized=False).logits(["THE Film"])
+    served = Predictor.from_pretrained("out", quantized=False).outputs(["THE Film"])
     np.testing.assert_allclose(served, torch_logits(folder, ["the film"]), atol=5e-3)
 
 

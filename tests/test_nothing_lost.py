@@ -12,7 +12,6 @@ import torch
 from filelock import FileLock
 
 from hf_distill import DistillError, Predictor, distill, limits, make_student
-from hf_distill.data.corpus import read_corpus
 from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import distill as workflow
 from hf_distill.workflows import stages
@@ -184,7 +183,7 @@ def test_input_past_a_limit_is_refused_in_little_memory(make, message):
     tracemalloc.start()
     try:
         with pytest.raises(DistillError, match=message):
-            read_corpus(data, Path())
+            tiny.read_corpus(data)
         assert tracemalloc.get_traced_memory()[1] < 100e6
     finally:
         tracemalloc.stop()

@@ -59,10 +59,10 @@ def test_a_layer_map_stays_in_range_keeps_the_order_and_ends_at_the_top(kind, st
 def test_splits_lose_no_row_part_no_duplicates_and_move_no_old_row(added, random):
     def placed(numbers):
         rows = [(random.choice(["text {}", " TEXT  {}"]).format(number), number % 3) for number in numbers]
-        splits = complete_splits({"train": Rows.write(rows, False, Path())})
+        splits = complete_splits({"train": Rows.write(rows, Path())})
         parts = {name: getattr(splits, name) for name in ("train", "validation", "test")}
         assert sorted(np.concatenate([part.positions for part in parts.values()])) == list(range(len(rows)))
-        return {(int(text.split()[1]), name) for name, part in parts.items() for text in part.texts()}
+        return {(int(text.split()[1]), name) for name, part in parts.items() for text in part.inputs()}
 
     old, new = placed(range(100)), placed(random.sample([*range(100), *added], 100 + len(added)))
     assert old <= new

@@ -11,12 +11,14 @@ from transformers import AutoModelForSequenceClassification
 from hf_distill import DistillError, Predictor, export_onnx
 from hf_distill.deploy.graph import save_beside, save_draft
 from hf_distill.deploy.optimize import Optimizer
-from hf_distill.deploy.precision import Validation, float_notes
+from hf_distill.deploy.precision import float_notes
 from hf_distill.deploy.rewrites.first_token import keep_first_token
 from hf_distill.deploy.rewrites.residuals import sum_residuals
 from hf_distill.deploy.rewrites.tables import quantize_tables
-from hf_distill.deploy.verify import graph_logits
+from hf_distill.deploy.validation import Examples, Validation
+from hf_distill.deploy.verify import graph_outputs
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.tasks import TASKS
 from tests import tiny
 
 FEED = dict(tiny.tokenizer()(["the film was very dull", "great"], padding=True, return_tensors="np"))
@@ -76,15 +78,15 @@ def test_one_large_row_of_a_table_does_not_blur_the_others():
     path = small_graph(body, "float[3, 2] table = {1.27, -0.504, 12700, 149, 0, 0}, int64 zero = {0}")
     model = ir.load(path)
     assert quantize_tables(model)
-    (rows,) = graph_logits(save_beside(model, path), [{"input_ids": np.arange(3)[:, None]}])
+    (rows,) = graph_outputs(save_beside(model, path), [{"input_ids": np.arange(3)[:, None]}])
     np.testing.assert_allclose(rows, [[1.27, -0.5], [12700, 100], [0, 0]], rtol=1e-6)
 
 
 def test_points_lost_count_labels_and_else_the_fp32_models_belief():
     exact, quantized = np.log([[0.8, 0.2]] * 4), np.array([[0, 1], [0, 1], [0, 1], [1, 0]])
     # A right answer lost, a wrong one mended, 0.8 - 0.2 without a label, and no change.
-    assert Validation([], np.array([0, 1, -100, 0])).points_lost(exact, quantized) == pytest.approx(15)
-    small, large = (Validation([], np.zeros(rows, np.int64)) for rows in (50, 1000))
+    assert TASKS["text-classification"].points_lost(None, exact, quantized, [0, 1, None, 0]) == pytest.approx(15)
+    small, large = (Validation(None, None, Examples(["a"] * rows, [0] * rows)) for rows in (50, 1000))
     assert [small.allows(2), small.allows(4), large.allows(0.5), large.allows(0.6)] == [True, False, True, False]
 
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_distill import DistillError, Predictor
 from hf_distill.cli import main
-from hf_distill.data.columns import Columns
+from hf_distill.data.inputs import Columns
 from hf_distill.serving import providers, timing
 from hf_distill.serving.batching import length_batches
 from hf_distill.workflows.predict import predict_rows
@@ -181,7 +181,9 @@ def test_predict_keeps_rows_and_their_order_and_writes_no_formula(exported):
 
 def test_predict_reads_no_further_than_it_has_to(exported):
     endless = ({"text": "great", "n": n} for n in itertools.count())
-    rows = predict_rows(Predictor.from_pretrained(exported), endless, Columns(("text",)), ["label", "p"], 32, 100)
+    rows = predict_rows(
+        Predictor.from_pretrained(exported), endless, Columns(("text",)), ["label", "p"], 32, "best", 100
+    )
     assert [row["n"] for row in itertools.islice(rows, 250)] == list(range(250))
     assert next(endless)["n"] == 300
 

@@ -7,14 +7,16 @@ from sklearn.metrics import roc_auc_score
 
 from hf_distill.report import perturb
 from hf_distill.report.statistics import calibration_error, paired_differences, separation
-from hf_distill.tasks import DEFAULT_TASK
+from hf_distill.tasks import TASKS
 
 
 def interval(only_model, only_reference, both, neither):
     """The difference in accuracy, from how many rows each model gets right."""
     counts = [only_model, only_reference, both, neither]
     model, reference = np.repeat([1, 0, 1, 0], counts), np.repeat([0, 1, 1, 0], counts)
-    return paired_differences(DEFAULT_TASK.scores, model, reference, np.ones(sum(counts), int))[0]
+    task = TASKS["text-classification"]
+    tallies = [task.tally(answers, [1] * sum(counts), ()) for answers in (model, reference)]
+    return paired_differences(task.scores, *tallies, task.right_and_wrong(tallies[0]))[0]
 
 
 def test_the_interval_is_paired_and_matches_the_normal_approximation():

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from hf_distill import DistillError
-from hf_distill.features.alignment import align_tokens
+from hf_distill.features.alignment import Tokenized, align_tokens
 from tests import tiny
 
 
@@ -177,10 +177,11 @@ def spelling_tokenizer():
 
 
 def test_tokens_are_aligned_by_the_characters_that_they_cover():
-    whole, spelt = (each("the film", "it").encodings[0] for each in (tiny.tokenizer(), spelling_tokenizer()))
+    encodings = (each("the film", "it").encodings[0] for each in (tiny.tokenizer(), spelling_tokenizer()))
+    whole, spelt = (Tokenized(["the film", "it"], each.offsets, each.sequence_ids) for each in encodings)
     # [CLS] the film [SEP] it [SEP]   against   [CLS] the f ##i ##l ##m [SEP] it [SEP]
-    assert align_tokens(whole, spelt) == [0, 1, 5, -1, 7, 8]
-    assert align_tokens(spelt, whole) == [0, 1, 2, 2, 2, 2, -1, 4, 5]
+    assert align_tokens(whole, spelt).tolist() == [[0, 1, 2, -1, 7, 8], [0, 1, 5, -1, 7, 8]]
+    assert align_tokens(spelt, whole).tolist() == [[0, 1, 2, 2, 2, 2, -1, 4, 5]] * 2
 
 
 def test_hidden_states_of_another_tokenizer_are_compared_on_aligned_tokens():

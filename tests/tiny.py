@@ -16,6 +16,10 @@ import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hf_distill import DistillationArguments, DistillationTrainer
+from hf_distill.data import corpus
+from hf_distill.data.sources import find_tables
+from hf_distill.data.table import ReadOptions
+from hf_distill.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["bad", "fine", "good"]
@@ -90,6 +94,13 @@ def write_csv(path, rows, header=("text", "label"), **options):
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file, **options).writerows([header, *rows])
     return Path(path)
+
+
+def read_corpus(data, task="text-classification", encoding="utf-8", sheet=None, text_column=None, label_column=None):
+    tables, _ = find_tables(data, None, ReadOptions(encoding, sheet), "train")
+    return corpus.read_corpus(
+        tables, TASKS[task], Path(tempfile.mkdtemp(dir=".")), corpus.Named(text_column, None, label_column)
+    )
 
 
 def dataset(count=16, unlabelled_every=0, pairs=False, using=None):

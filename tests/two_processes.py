@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from hf_distill.compat import GROUP_BY_LENGTH
-from tests import tiny
+from tests import every_task, tiny
 
 # Adam has a state to resume; with so large an epsilon it does not hide an error of scale.
 # name: (accumulation steps on each of the two processes, options)
@@ -52,9 +52,20 @@ def run_case(case, batch_size, accumulation, folder):
     }
 
 
+def run_task(task, batch_size, folder):
+    """With balancing, and with a feature that a hook captures."""
+    options = {"hidden_weight": 0.5, "losses": {"minilm": 1}, "balance_losses": True, "learning_rate": 0.002}
+    trainer = every_task.trained(
+        task, 21, per_device_train_batch_size=batch_size, num_train_epochs=2, output_dir=str(folder / task), **options
+    )
+    return {"weights": tiny.weights(trainer), "eval_loss": trainer.evaluate(every_task.dataset(task, 11))["eval_loss"]}
+
+
 if __name__ == "__main__":
     results = Path(sys.argv[1])
     for name, (steps, _) in CASES.items():
         torch.save(run_case(name, 8 // steps, steps, results), results / f"{name}-{os.environ['RANK']}.pt")
+    for name in every_task.NAMES:
+        torch.save(run_task(name, 8, results), results / f"{name}-{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     os._exit(0)  # gloo's threads can abort an interpreter that shuts down straight after a collective

@@ -13,6 +13,8 @@ from hf_distill.errors import DistillError, listed
 from hf_distill.serving.pixels import open_image
 from hf_distill.texts import Input
 
+QUERY_NAMES = ("query", "question", "anchor")
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -86,7 +88,7 @@ class CandidateColumns(Columns):
 
     @classmethod
     def find(cls, table: Table, text: str | None = None, pair: str | None = None, label: str | None = None) -> Self:
-        query = _column(table, text, ("query", "question", "anchor"), "queries", "text_column")
+        query = _column(table, text, QUERY_NAMES, "queries", "text_column")
         names = ("documents", "docs", "candidates", "passages", "positive", "positives", "document", "doc", "candidate")
         first = _column(table, pair, (*names, "passage", "context", "paragraph"), "candidates", "text_pair_column")
         negatives = [column for column in table.columns if plain(column).rstrip("s0123456789") == "negative"]

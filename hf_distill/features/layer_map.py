@@ -20,7 +20,12 @@ def layer_pairs(layer_map: LayerMap, student_depth: int, teacher_depth: int) -> 
         return [(layer, layer + offset) for layer in layers if layer + offset > 0]
     for pair in layer_map:
         for role, layer, depth in zip(("student", "teacher"), pair, (student_depth, teacher_depth), strict=True):
-            if isinstance(layer, int) and not (depth and 0 <= layer <= depth):
-                advice = f"0 (its embeddings) to {depth} (its last layer)" if depth else "a module's name"
-                raise DistillError(f"layer_map has the pair {pair}, but the {role} has no layer {layer}. Use {advice}.")
-    return list(layer_map)
+            if isinstance(layer, int) and depth and not 0 <= layer <= depth:
+                raise DistillError(
+                    f"layer_map has the pair {pair}, but the {role} has no layer {layer}. "
+                    f"Use 0 (its embeddings) to {depth} (its last layer)."
+                )
+    # In a model without numbered layers, such as an `nn.Sequential`, a number is a module's name.
+    return [
+        (ours if student_depth else str(ours), theirs if teacher_depth else str(theirs)) for ours, theirs in layer_map
+    ]

@@ -50,11 +50,11 @@ class Projectors(nn.Module):
         return *features.values(), *(_along_width(project, feature) for project, feature in zip(self.maps, mapped))
 
     def attach(self, student: nn.Module) -> None:
-        student.add_module(ATTRIBUTE, self)
+        _host(student).add_module(ATTRIBUTE, self)
 
     def detach(self, student: nn.Module) -> None:
-        if hasattr(student, ATTRIBUTE):
-            delattr(student, ATTRIBUTE)
+        if hasattr(_host(student), ATTRIBUTE):
+            delattr(_host(student), ATTRIBUTE)
 
     @contextmanager
     def running(self, student: nn.Module) -> Iterator[None]:
@@ -62,7 +62,10 @@ class Projectors(nn.Module):
 
         def append(module: nn.Module, _inputs: Any, returned: Any) -> Any:
             # They travel in an existing field, because DDP rebuilds the output object and fails on a key that it lacks.
-            outputs, projectors = as_outputs(returned), getattr(module, ATTRIBUTE, self)  # DataParallel has copies
+            outputs, projectors = (
+                as_outputs(returned),
+                getattr(_host(module), ATTRIBUTE, self),
+            )  # DataParallel has copies
             outputs[HIDDEN] = (*(outputs.get(HIDDEN) or ()), *projectors(outputs))
             return outputs
 
@@ -74,6 +77,11 @@ class Projectors(nn.Module):
         names, states = self.capture.names, outputs[HIDDEN]
         outputs[HIDDEN], added = states[: -len(names) - len(self.maps)], states[-len(names) - len(self.maps) :]
         return dict(zip(names, added)), added[len(names) :]
+
+
+def _host(student: nn.Module) -> nn.Module:
+    """The student itself, unless it would run the projectors as its last layer."""
+    return next(each for each in student.modules() if not isinstance(each, nn.Sequential))
 
 
 def _along_width(project: nn.Module, feature: Tensor) -> Tensor:

@@ -57,20 +57,27 @@ def task_for_data(head: Head, tables: Sequence[Table], named: Named) -> Task:
     others = [
         task for task in TASKS.values() if not task.learns_without_labels and head.main_input in (None, task.main_input)
     ]
-    choices: list[tuple[list[Task], Callable[[Task], bool]]] = [
-        (trained_for + pretrained_on, lambda task: _suits(task, tables, named, labelled=True)),
-        (trained_for, lambda task: _suits(task, tables, named, labelled=False) or len(trained_for) == 1),
-        (others, lambda task: _suits(task, tables, named, labelled=True)),
-        (pretrained_on, lambda task: _suits(others[0], tables, named, labelled=False)),
+    choices: list[tuple[list[Task], Callable[[Task], int]]] = [
+        (trained_for + pretrained_on, lambda task: _columns_read(task, tables, named, labelled=True)),
+        (trained_for, lambda task: _columns_read(task, tables, named, labelled=False) or len(trained_for) == 1),
+        (others, lambda task: _columns_read(task, tables, named, labelled=True)),
+        (pretrained_on, lambda _: _columns_read(others[0], tables, named, labelled=False)),
     ]
-    found = (task for tasks, holds in choices for task in tasks if holds(task))
-    return next(found, (trained_for or others)[0])
+    for tasks, read in choices:
+        # A question with its context, say, explains more of a table than a text alone.
+        if tasks and read(best := max(tasks, key=read)):
+            return best
+    return (trained_for or others)[0]
 
 
-def _suits(task: Task, tables: Sequence[Table], named: Named, labelled: bool) -> bool:
+def _columns_read(task: Task, tables: Sequence[Table], named: Named, labelled: bool) -> int:
+    """How many columns the task's inputs are, or 0 if the data does not suit it."""
     try:
-        _, labels = find_columns(task, tables, named)
+        columns, labels = find_columns(task, tables, named)
         table = next((each for each in tables if labels and matching_column(each, labels[0])), tables[0])
-        return bool(labels) == labelled and task.suits(table, [matching_column(table, name) or name for name in labels])
+        suits = bool(labels) == labelled and task.suits(
+            table, [matching_column(table, name) or name for name in labels]
+        )
     except DistillError:
-        return False
+        return 0
+    return len(columns.texts) * suits

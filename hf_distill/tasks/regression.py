@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_distill.console import say
 from hf_distill.data.cells import as_number, has_no_label
-from hf_distill.data.columns import find_label, holds
+from hf_distill.data.columns import find_label, first_named, holds
 from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
 from hf_distill.data.table import Row, Table
@@ -25,8 +25,8 @@ from hf_distill.tasks.base.training import Example, label_of, weighted_mean
 
 SCORE_NAMES = ("label", "score", "similarity", "similarityscore", "rating", "target")
 ROWS_CHECKED = 300
-SAME_SCALE = 2.0
-"""A teacher is on the labels' scale unless stretching them divides its squared error by more than this."""
+SAME_SCALE, NEGLIGIBLE = 2.0, 0.1
+"""A teacher is on the labels' scale unless stretching them halves its squared error, by a tenth of their variance."""
 
 
 class Regression(Task):
@@ -41,7 +41,8 @@ class Regression(Task):
         return super().fits(head) and (head.outputs in (None, 1) or head.problem_type == self.problem_type)
 
     def find_labels(self, tables: Sequence[Table], texts: Sequence[str], named: str | None) -> tuple[str, ...]:
-        return present(find_label(tables, texts, named, SCORE_NAMES, is_number))
+        by_name = first_named((column for table in tables for column in table.columns), SCORE_NAMES)
+        return present(find_label(tables, texts, named, SCORE_NAMES, is_number) or by_name)
 
     def suits(self, table: Table, labels: Sequence[str]) -> bool:
         return not labels or holds(table, labels[0], is_number)
@@ -60,7 +61,8 @@ class Regression(Task):
         scores = outputs[:, 0].astype(float)
         slope = scores.std() / labels.std() if labels.std() else 1.0
         shift = scores.mean() - slope * labels.mean()
-        if np.mean((scores - labels) ** 2) <= SAME_SCALE * np.mean((scores - slope * labels - shift) ** 2):
+        as_given, stretched = (np.mean((scores - each) ** 2) for each in (labels, slope * labels + shift))
+        if as_given <= SAME_SCALE * stretched + NEGLIGIBLE * labels.var():
             return splits
         # Rounded, so that another machine's last digits leave the data's fingerprint as it is.
         slope, shift = float(f"{slope:.2g}"), float(f"{shift:.2g}")

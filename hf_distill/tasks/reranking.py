@@ -10,7 +10,8 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_distill.console import say
 from hf_distill.data.cells import as_number, has_no_label, unpacked
-from hf_distill.data.columns import find_label, plain
+from hf_distill.data.columns import find_label, first_named, plain
+from hf_distill.data.inputs import QUERY_NAMES
 from hf_distill.data.negatives import PassageIndex
 from hf_distill.data.rows import Rows
 from hf_distill.data.table import Row, Table
@@ -55,7 +56,7 @@ class Reranking(Grouped, Task):
         return present(find_label(tables, texts, named, names, lambda cell: None not in _numbers(cell)))
 
     def suits(self, table: Table, labels: Sequence[str]) -> bool:
-        return True
+        return first_named(table.columns, QUERY_NAMES) is not None
 
     def reader(self, table: Table, columns: Any, labels: Sequence[str], number: Number) -> Reader:
         def example(row: Row, texts: Any) -> tuple[Any, Any]:

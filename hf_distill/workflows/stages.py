@@ -107,10 +107,10 @@ def _copied(start: Loaded) -> Loaded:
 
 
 def _hidden_state_defaults(run: Run, job: Job, student: Any, layers: int) -> dict[str, Any]:
+    if "hidden_weight" in run.training:  # the default weight, map and learning rate are chosen together
+        return {}
     depth, defaults = job.teacher.model.config.num_hidden_layers, settings.cut_student_defaults(layers)
     pairs = layer_pairs(run.args.layer_map or "uniform", layers, depth)
-    if "hidden_weight" in run.training:  # the default weight and the default map are chosen together
-        return defaults
     if run.args.hidden_loss != "hidden_mse" or not all(isinstance(layer, int) for pair in pairs for layer in pair):
         return defaults | {"hidden_weight": 1.0}
     if Shortcuts(student).reads_first_token and layers > 1 and "layer_map" not in run.training:

@@ -1,6 +1,7 @@
 """The likeliest tokens for each mask of a text."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ class MaskDecoder(Decoder):
     def __init__(self, settings: Mapping[str, Any], tokenizer: str | None) -> None:
         super().__init__(settings, tokenizer)
         vocabulary: Any = tokenizers.Tokenizer.from_str(str(tokenizer))
-        self.spell = (vocabulary.compile() if hasattr(vocabulary, "compile") else vocabulary).decode
+        decode = (vocabulary.compile() if hasattr(vocabulary, "compile") else vocabulary).decode
+        self.spell = partial(decode, skip_special_tokens=False)
         self.mask, self.mask_id = settings["mask_token"], settings["mask_token_id"]
 
     def accept(self, value: Any) -> Input:

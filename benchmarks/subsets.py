@@ -1,0 +1,59 @@
+"""The parts of the public data sets on which docs/benchmarks.md runs the recipes.
+
+python -m benchmarks.subsets data subsets
+"""
+
+import argparse
+from pathlib import Path
+
+from datasets import Dataset, concatenate_datasets
+
+ALL = 10**9
+# name: (data set, for each split the one that it is drawn from, and the first and the last row after shuffling)
+SUBSETS = {
+    "entities": ("conll2003", ("train", 0, ALL), ("validation", 0, 1000), ("test", 0, ALL)),
+    "question_answering": ("squad", ("train", 0, 2000), ("validation", 0, 200), ("validation", 200, 800)),
+    "reranking": ("squad", ("train", 0, 1000), ("validation", 0, 60), ("validation", 200, 400)),
+    "regression": ("stsb", ("train", 0, ALL), ("validation", 0, 1000), ("test", 0, ALL)),
+    "multi_label": ("go_emotions", ("train", 0, 20_000), ("validation", 0, 2000), ("test", 0, ALL)),
+    "masked_lm": ("wikitext2", ("train", 0, 2000), ("validation", 0, 100), ("test", 0, 400)),
+    "embeddings": ("stsb", ("train", 0, ALL), ("validation", 0, ALL), ("test", 0, ALL)),
+}
+MORE_SENTENCES = {"multi30k": "en", "mrpc": "sentence1", "squad": "question", "go_emotions": "text"}
+SENTENCES_OF_EACH = 6000
+
+
+def part(path: Path, start: int, end: int) -> Dataset:
+    rows = Dataset.from_parquet(str(path)).shuffle(seed=0)
+    return rows.select(range(start, min(end, len(rows))))
+
+
+def with_more_sentences(splits: dict[str, Dataset], data: Path) -> Dataset:
+    """Without labels, and without any that is scored later."""
+    scored = {
+        text for name in ("validation", "test") for row in splits[name] for text in (row["sentence1"], row["sentence2"])
+    }
+    found = (
+        part(data / name / "train.parquet", 0, SENTENCES_OF_EACH)[column] for name, column in MORE_SENTENCES.items()
+    )
+    return concatenate_datasets(
+        [splits["train"], Dataset.from_dict({"sentence1": [t for each in found for t in each if t not in scored]})]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="A folder for each data set, with a Parquet file for each split.")
+    parser.add_argument("output_dir", type=Path)
+    flags = parser.parse_args()
+    for name, (source, *parts) in SUBSETS.items():
+        found = [part(flags.data / source / f"{split}.parquet", start, end) for split, start, end in parts]
+        splits = dict(zip(("train", "validation", "test"), found))
+        if name == "embeddings":
+            splits["train"] = with_more_sentences(splits, flags.data)
+        for split, rows in splits.items():
+            rows.to_parquet(flags.output_dir / name / f"{split}.parquet")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""Each task's data in the forms that people keep it in, and the task that is inferred from it."""
+
+import json
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+
+from hf_distill import DistillError
+from hf_distill.data.corpus import Named, in_order
+from hf_distill.data.sources import find_tables
+from hf_distill.data.table import ReadOptions
+from hf_distill.heads import Head
+from hf_distill.tasks import TASKS, task_for_data
+from tests import every_task, tiny
+
+
+def saved(rows, name="a.jsonl"):
+    if name.endswith("csv"):
+        pd.DataFrame(rows).to_csv(name, index=False)
+    else:
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def read(task, data, **columns):
+    """With each class as it is spelt."""
+    corpus = tiny.read_corpus(data, task, **columns)
+    return list(corpus.splits["train"]), list(corpus.spellings)
+
+
+def encoded(task, data, max_length=None, classes=None):
+    corpus, model, tokenizer = tiny.read_corpus(data, task), every_task.model(task), tiny.tokenizer()
+    decoder = TASKS[task].decoder(model, tokenizer, max_length, labels=classes or list(corpus.spellings))
+    rows = TASKS[task].arranged(corpus.splits["train"], decoder, tokenizer, scored=False)
+    if classes:
+        rows = rows.relabelled(lambda label: TASKS[task].renumbered(label, list(map(classes.index, corpus.spellings))))
+    return TASKS[task].encode(rows.inputs(), rows.gold(), decoder, tokenizer)
+
+
+@pytest.mark.parametrize("task", [name for name in every_task.NAMES if name != "embeddings"])
+@pytest.mark.parametrize("form", ["jsonl", "csv"])
+def test_with_a_pretrained_teacher_the_data_decides_the_task(task, form):
+    every_task.write(task)
+    tables = in_order(
+        find_tables(saved(every_task.rows(task, 80), f"a.{form}"), None, ReadOptions(), "train")[0], "train"
+    )
+    head = Head("MaskedLM", "BertForMaskedLM", 2, None, "input_ids")
+    if task == "image-classification":
+        head = Head("Model", "Dinov2Model", 2, None, "pixel_values")
+    assert task_for_data(head, tables, Named()).name == task
+
+
+def test_a_sentence_model_is_a_start_for_a_classifier_if_the_data_has_classes():
+    head = Head.of(every_task.teacher("embeddings"))
+    for given, task in (("text-classification",) * 2, ("embeddings",) * 2, ("masked-lm", "embeddings")):
+        tables = in_order(find_tables(saved(every_task.rows(given, 30)), None, ReadOptions(), "train")[0], "train")
+        assert task_for_data(head, tables, Named()).name == task
+
+
+LABELS = [("a", ["joy", "fear"]), ("b", ["joy"]), ("c", ["fear"]), ("d", [])]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: saved([{"text": text, "labels": labels} for text, labels in LABELS]),
+        lambda: saved([{"text": text, "labels": labels} for text, labels in LABELS], "a.csv"),
+        lambda: saved([{"text": text, "labels": np.array(labels)} for text, labels in LABELS], "a.csv"),
+        lambda: saved([{"text": text, "tags": "; ".join(labels) or "[]"} for text, labels in LABELS], "a.csv"),
+        lambda: saved([{"id": 7, "text": t, "joy": int("joy" in c), "fear": "fear" in c} for t, c in LABELS], "a.csv"),
+        lambda: tiny.write_csv(
+            "a.csv", [(t, *(1 if n in c else "" for n in ("joy", "fear"))) for t, c in LABELS], ("text", "joy", "fear")
+        ),
+        lambda: pd.DataFrame([{"text": text, "labels": np.array(labels)} for text, labels in LABELS]),
+        lambda: datasets.Dataset.from_dict({"text": [*"abcd"], "labels": [[1, 0], [1], [0], []]}).cast_column(
+            "labels", datasets.List(datasets.ClassLabel(names=["fear", "joy"]))
+        ),
+    ],
+)
+def test_every_form_of_several_labels_gives_the_same_rows(make):
+    rows, names = read("multi-label", make())
+    assert [(text, [names[number] for number in label]) for text, label in rows] == LABELS
+
+
+def test_a_vector_of_zeros_and_ones_is_not_a_list_of_classes():
+    rows, names = read(
+        "multi-label", saved([{"text": "a", "labels": [0, 0, 1]}, {"text": "b", "labels": [1.0, 1.0, 0.0]}])
+    )
+    assert [[names[number] for number in label] for _, label in rows] == [["2"], ["0", "1"]]
+
+
+WORDS, TAGS = ["the", "very", "dull", "film"], ["O", "B-BAD", "I-BAD", "O"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: saved([{"tokens": WORDS, "pos_tags": [1] * 4, "ner_tags": TAGS}]),
+        lambda: saved([{"words": WORDS, "labels": TAGS}], "a.csv"),
+        lambda: saved([{"sentence": " ".join(WORDS), "tags": " ".join(TAGS)}], "a.csv"),
+        lambda: saved([{"text": " ".join(WORDS), "entities": [{"start": 4, "end": 13, "label": "BAD"}]}], "a.csv"),
+        lambda: saved([{"text": "  " + " ".join(WORDS), "label": [[6, 15, "BAD"]]}]),
+        lambda: (
+            Path("a.conll").write_text("-DOCSTART- O\n\n" + "".join(f"{w} NN\t{t}\r\n" for w, t in zip(WORDS, TAGS)))
+            and "a.conll"
+        ),
+    ],
+)
+def test_every_form_of_tags_labels_the_same_tokens(make):
+    assert encoded("token-classification", make(), classes=every_task.TAGS)["labels"] == [[-100, 0, 1, 2, 0, -100]]
+
+
+def test_a_word_with_marks_in_it_is_tagged_on_each_token_that_the_decoder_will_read():
+    rows = saved([{"tokens": ["b.c.", "xyz"], "tags": ["B-GOOD", "B-BAD"]}])
+    # [CLS] b . c . x ##y ##z [SEP]
+    assert encoded("token-classification", rows, classes=every_task.TAGS)["labels"] == [
+        [-100, 3, 4, 4, 4, 1, -100, -100, -100]
+    ]
+
+
+def test_an_answer_is_in_the_windows_that_hold_all_of_it():
+    context = "it was " * 6 + "very dull" + " it was" * 6
+    rows = [
+        {
+            "question": "plot",
+            "context": context,
+            "answers": {"text": ["very dull"], "answer_start": [40]},
+        },  # it is at 42
+        {"question": "plot", "context": "okay", "answers": {"text": [], "answer_start": []}},
+        {"question": "plot", "context": "okay", "answers": None},
+    ]
+    for data in (saved(rows), saved(rows, "a.csv")):
+        found = encoded("question-answering", data, max_length=14)
+        spans = zip(found["input_ids"], found["start_positions"], found["end_positions"])
+        answers = [tiny.tokenizer().decode(ids[start : end + 1]) if start >= 0 else None for ids, start, end in spans]
+        assert answers[-2:] == ["[CLS]", None]
+        assert {*answers[:-2]} == {"[CLS]", "very dull"}
+        assert all(
+            ("very dull" in text) == (answer != "[CLS]") for text, answer in zip(found["text_pair"], answers[:-2])
+        )
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"query": "q", "documents": ["a", "b", "c"], "labels": [1, 0, 0]}],
+        [{"query": "q", "passage": passage, "relevance": int(passage == "a")} for passage in "abc"],
+        [{"query": "q", "positive": "a", "negative_1": "b", "negative_2": "c"}],
+        [{"anchor": "q", "positive": "a", "negative": negative} for negative in "bc"],
+    ],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_every_form_of_candidates_gives_the_same_group(rows, name):
+    found = encoded("reranking", saved(rows, name))
+    assert (found["text"], found["text_pair"], found["labels"]) == (["q"], [["a", "b", "c"]], [[1, 0, 0]])
+
+
+def test_a_query_with_its_answer_alone_gets_the_nearest_other_passages():
+    passages = ["red fox", "blue fox den", "green frog", "grey owl", "red hen", "old oak"]
+    found = encoded("reranking", saved([{"question": f"{text}?", "context": text} for text in passages]))
+    candidates, labels = (found[name][found["text"].index("red fox?")] for name in ("text_pair", "labels"))
+    assert (candidates[:3], labels) == (["red fox", "red hen", "blue fox den"], [1, 0, 0, 0])
+
+
+def test_numbers_as_spreadsheets_write_them_and_labels_on_another_scale(capsys):
+    rows, _ = read(
+        "regression",
+        tiny.write_csv("a.csv", zip("abcd", ["3,5", " 1e1", "", "0,125"]), ("text", "score"), delimiter=";"),
+    )
+    assert [label for _, label in rows] == [3.5, 10, None, 0.125]
+
+    splits, task = tiny.read_corpus("a.csv", "regression").splits, TASKS["regression"]
+    for teacher, expected in (
+        (lambda x: x + 0.01, [3.5, 10, None, 0.125]),
+        (lambda x: x / 5 - 1, [-0.3, 1, None, -0.975]),
+    ):
+        found = task.in_teachers_units(
+            splits, lambda texts, teacher=teacher: teacher(np.array([[dict(rows)[text]] for text in texts]))
+        )
+        assert found["train"].gold() == (expected if expected[0] > 0 else pytest.approx(expected))
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "message"),
+    [
+        ("token-classification", {"tokens": WORDS, "tags": TAGS[1:]}, "data row 1: 4 words have 3 tags"),
+        ("token-classification", {"text": "ab", "spans": [[0, 9, "A"]]}, "is not in its text"),
+        ("token-classification", {"text": "ab cd", "spans": [[0, 5, "A"], [3, 5, "B"]]}, "shares a word"),
+        ("question-answering", {"question": "q", "context": "c", "answer": "d"}, "'d' is not in its context"),
+        ("question-answering", {"text": "q"}, "holds the questions"),
+        ("reranking", {"query": "q", "docs": ["a", "b"], "labels": [1]}, r"2 candidate\(s\) have the labels \[1\]"),
+        ("regression", {"text": "a", "score": "1,234"}, "no plain number"),
+        ("image-classification", {"image": "absent.png", "label": "a"}, "There is no image"),
+        ("image-classification", {"image": "broken.png", "label": "a"}, "broken.png cannot be read"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_place(task, row, message):
+    Path("broken.png").write_bytes(every_task.png(every_task.picture("bad", 0))[:200])
+    with pytest.raises(DistillError, match=message):
+        read(task, saved([row]))
