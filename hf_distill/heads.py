@@ -11,6 +11,7 @@ from hf_distill.models import ModelSource, load_stored
 from hf_distill.sentences import HEAD, has_stored_head
 
 BARE = "Model"
+KINDS = (BARE, "MaskedLM", "QuestionAnswering", *(f"{each}Classification" for each in ("Sequence", "Token", "Image")))
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,10 @@ class Head:
             config = load_stored(AutoConfig, model)
             name, stock = (config.architectures or [BARE])[0], True
         kind = match[1] if (match := re.search("For([A-Z].*)", name)) else BARE if stock else None
-        if not stock and kind and not kind.endswith(("Classification", "Answering", "MaskedLM")):
+        if kind not in KINDS and not stock:
             kind = None
+        elif kind not in KINDS and not isinstance(model, nn.Module):  # such as ELECTRA's; loading gives it another
+            kind = "MaskedLM"
         # Some sentence models still name the class that they were pretrained with.
         if (
             hasattr(model, HEAD)

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import transformers
 
 from hf_distill.errors import DistillError
+from hf_distill.serving.pixels import Pixels, open_image
+from hf_distill.serving.samples import sample_images
 
 IMAGE_COLUMNS = ("image", "img")
 CROPPED_BELOW = 384
@@ -13,10 +16,23 @@ CROPPED_BELOW = 384
 
 
 def pixel_settings(processor: Any) -> dict[str, Any]:
-    """See `serving.pixels.Pixels`. An export checks them against the processor itself."""
+    """See `serving.pixels.Pixels`. They are checked against the processor itself."""
+    settings, samples = _settings(processor), sample_images()
+    ours = Pixels(settings).feed(Pixels(settings).encode(samples))["pixel_values"]
+    theirs = processor(list(map(open_image, samples)), return_tensors="pt")["pixel_values"].numpy()
+    # Where torchvision is installed, its resizing differs from Pillow's in the last bit of a pixel.
+    if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > settings["scale"] / min(settings["std"]):
+        raise DistillError(
+            f"{type(processor).__name__} does more than resize, crop and normalise, so serving cannot repeat it. "
+            "Use a model with another processor, or the trainer with your own `pixel_values`."
+        )
+    return settings
+
+
+def _settings(processor: Any) -> dict[str, Any]:
     options = processor.to_dict()
     size, crop = (_without_none(options.get(name)) for name in ("size", "crop_size"))
-    resize = size.get("shortest_edge") or [size.get("height"), size.get("width")]
+    resize: Any = size.get("shortest_edge") or [size.get("height"), size.get("width")]
     kept = [crop["height"], crop["width"]] if options.get("do_center_crop") and crop else resize
     if options.get("crop_pct") and isinstance(resize, int):
         kept = [resize, resize]

@@ -217,7 +217,11 @@ def on_device(tensors: Any, device: torch.device) -> Any:
 
 
 def as_outputs(returned: Any) -> Any:
-    """Let a user's module return bare logits."""
+    """Let a user's module return bare logits, or those of an answer's start and end."""
+    if isinstance(returned, tuple):
+        if len(returned) != 2 or getattr(returned[1], "shape", None) != returned[0].shape:
+            raise DistillError("A model returned a tuple. Return the logits alone, or a dict that has them.")
+        returned = torch.stack(returned, -1)
     return {"logits": returned} if isinstance(returned, torch.Tensor) else returned
 
 

@@ -78,8 +78,8 @@ def attach_head(model: Any, head: SentenceHead) -> Any:
     return model
 
 
-def _embed(model: Any, _args: Any, kwargs: dict[str, Any], outputs: Any) -> SentenceOutput:
-    states, mask = outputs[0], kwargs.get("attention_mask")
+def _embed(model: Any, args: Any, kwargs: dict[str, Any], outputs: Any) -> SentenceOutput:
+    states, mask = outputs[0], kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
     mask = torch.ones_like(states[..., 0]) if mask is None else mask.flatten(1)
     return SentenceOutput(states, model.get_submodule(HEAD)(states, mask), getattr(outputs, "hidden_states", None))
 

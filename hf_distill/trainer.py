@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_distill.errors import DistillError
 from hf_distill.features.capture import HIDDEN
 from hf_distill.losses import FEATURE_LOSSES, OUTPUT_LOSSES
 from hf_distill.losses.logits import NO_LABEL
@@ -62,6 +63,13 @@ class DistillationTrainer(TeachingTrainer):
         if name in FEATURE_LOSSES:
             values = feature_term(FEATURE_LOSSES[name], context)
             return values if FEATURE_LOSSES[name].unit == "token" else self.task.by_example(values, context.batch)
+        for output in self.task.output_names:
+            ours, theirs = context.student[output].shape, context.teacher[output].shape
+            if ours != theirs and OUTPUT_LOSSES[name].same_shape:
+                raise DistillError(
+                    f"The student's {output} has shape {tuple(ours)}, and the teacher's {tuple(theirs)}. "
+                    "End the student in a layer with the teacher's number of outputs."
+                )
         known = {"temperature": context.temperature, "mask": context.masks[self.task.soft_unit]}
         values = self.task.soft_loss(OUTPUT_LOSSES[name], context.student, context.teacher, context.batch, **known)
         return context.teacher.where_aligned(values) if self.task.soft_unit == "token" else values
@@ -106,6 +114,9 @@ class DistillationTrainer(TeachingTrainer):
             loss = TermMeans(self._term, context.masks).add("hard", self.hard_loss(context))
             self.record_eval_loss(loss, count=context.masks[self._term("hard").unit].sum())
             labels = _unwrap(self.task.reported_labels(context.batch))
+        elif prediction_loss_only and self.task.learns_without_labels and self.teachers.models:
+            loss = TermMeans(self._term, context.masks).add("soft", self.soft_loss(context))
+            self.record_eval_loss(loss, count=context.masks[self._term("soft").unit].sum())
         if prediction_loss_only:
             return loss, None, None
         return loss, _unwrap(self.task.predictions(context.student, context.batch)), labels

@@ -84,8 +84,9 @@ def test_each_word_gets_the_tag_of_the_teachers_token_for_its_first_character(st
 def test_the_teachers_answer_is_the_same_text_on_the_students_tokens_of_a_window(student, teacher, answer):
     student, teacher, question = learnt_tokenizer(student), learnt_tokenizer(teacher), "the"
     context, start = "the " * 60 + TEXT, TEXT.index(answer)
-    windows = student(question, context, truncation="only_second", max_length=len(student(question, context)["input_ids"]) - 50,
-                      stride=len(student(TEXT)["input_ids"]), return_overflowing_tokens=True, return_offsets_mapping=True)  # fmt: skip
+    sizes = {"max_length": len(student(question, context)["input_ids"]) - 50, "stride": len(student(TEXT)["input_ids"])}
+    returned = {"return_overflowing_tokens": True, "return_offsets_mapping": True}
+    windows = student(question, context, truncation="only_second", **sizes, **returned)
     offsets, segments = windows["offset_mapping"][-1], windows.sequence_ids(len(windows["input_ids"]) - 1)
     seen = context[offsets[segments.index(1)][0] :]
     shift, theirs = len(seen) - len(TEXT), teacher(question, seen)
@@ -145,7 +146,7 @@ def test_bert_into_a_users_bilstm(trained_teacher):
     assert "PyTorch BiLSTM" in Path("run/student/README.md").read_text()
     with pytest.raises(DistillError, match=r"module=BiLSTM\(\)"):
         export_onnx("run/student", overwrite=True)
-    with pytest.raises(DistillError, match="has 2 outputs. Give it one for each of the 3"):
+    with pytest.raises(DistillError, match=r"has 2 outputs\. Give it one for each of the 3"):
         distill(trained_teacher, every_task.BiLSTM(2), data, "other")
 
 

@@ -115,8 +115,9 @@ def test_each_loss_has_the_value_worked_out_by_hand(name):
     assert torch.autograd.grad(value.sum(), learned)[0].isfinite().all()
 
 
-def test_the_gram_term_equals_its_definition_between_two_layers():
-    ours, ours_before, theirs, theirs_before = torch.randn(4, 2, 5, 3, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("width", [3, 12])
+def test_the_gram_term_equals_its_definition_between_two_layers(width):
+    ours, ours_before, theirs, theirs_before = torch.randn(4, 2, 5, width, generator=torch.Generator().manual_seed(0))
     expected = (ours_before.mT @ ours / 5 - theirs_before.mT @ theirs / 5).square().mean((1, 2))
     value = FEATURE_LOSSES["gram"](
         ours, theirs, mask=torch.ones(2, 5, dtype=torch.bool), earlier=(ours_before, theirs_before)

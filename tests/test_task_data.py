@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hf_distill import DistillError
+from hf_distill import DistillError, Predictor, export_onnx
 from hf_distill.data.corpus import Named, in_order
 from hf_distill.data.sources import find_tables
 from hf_distill.data.table import ReadOptions
@@ -104,7 +104,9 @@ WORDS, TAGS = ["the", "very", "dull", "film"], ["O", "B-BAD", "I-BAD", "O"]
         lambda: saved([{"text": " ".join(WORDS), "entities": [{"start": 4, "end": 13, "label": "BAD"}]}], "a.csv"),
         lambda: saved([{"text": "  " + " ".join(WORDS), "label": [[6, 15, "BAD"]]}]),
         lambda: (
-            Path("a.conll").write_text("-DOCSTART- O\n\n" + "".join(f"{w} NN\t{t}\r\n" for w, t in zip(WORDS, TAGS)))
+            Path("a.conll").write_text(
+                "-DOCSTART- O\n\n# sent_id = 1\n" + "".join(f"{w} NN\t{t}\r\n" for w, t in zip(WORDS, TAGS))
+            )
             and "a.conll"
         ),
     ],
@@ -183,6 +185,59 @@ def test_numbers_as_spreadsheets_write_them_and_labels_on_another_scale(capsys):
         assert found["train"].gold() == (expected if expected[0] > 0 else pytest.approx(expected))
 
 
+def inferred(head, rows, **named):
+    tables = in_order(find_tables(saved(rows, "a.csv"), None, ReadOptions(), "train")[0], "train")
+    return task_for_data(head, tables, Named(**named)).name
+
+
+def test_data_that_only_resembles_another_tasks_is_not_taken_for_it():
+    pretrained, scorer = (
+        Head("MaskedLM", "", 2, None, "input_ids"),
+        Head("SequenceClassification", "", 1, None, "input_ids"),
+    )
+    numbers = range(30)
+    assert (
+        inferred(pretrained, [{"query": f"q {n}", "context": "web", "label": n % 3} for n in numbers])
+        == "text-classification"
+    )
+    assert (
+        inferred(pretrained, [{"text": f"t {n}", "label": ["4", "5", "4,5"][n % 3]} for n in numbers])
+        == "text-classification"
+    )
+    flagged = [{"text": f"t {n}", "mood": "ab"[n % 2], "verified": n % 2, "shared": 1} for n in numbers]
+    assert inferred(pretrained, flagged) == "text-classification"
+    assert inferred(scorer, [{"query": f"q {n}", "passage": "p", "score": n / 30} for n in numbers]) == "regression"
+    assert inferred(scorer, [{"query": f"q {n // 3}", "passage": f"p {n}", "score": n} for n in numbers]) == "reranking"
+
+
+def test_relevance_counts_from_the_worst_candidate_and_equal_ones_are_no_label():
+    rows = [{"query": query, "docs": ["a", "b"], "labels": labels} for query, labels in (("q", [1, 3]), ("r", [0, 0]))]
+    corpus = tiny.read_corpus(saved(rows), "reranking")
+    arranged = TASKS["reranking"].arranged(corpus.splits["train"], None, None, scored=True)
+    assert {texts[0]: gold for texts, gold in arranged} == {"q": (0, 2), "r": None}
+    assert arranged.labelled.sum() == 1
+
+
+def test_a_test_split_whose_scores_are_all_minus_one_has_none():
+    splits = tiny.read_corpus(saved([{"text": text, "label": -1.0} for text in "ab"]), "regression").splits
+    assert not TASKS["regression"].in_teachers_units(splits, None)["train"].labelled.any()
+
+
+def test_a_class_of_images_may_be_named_train():
+    for index, name in enumerate(("bus", "train")):
+        Path("photos", name).mkdir(parents=True)
+        every_task.picture("bad", index).save(f"photos/{name}/1.png")
+    assert read("image-classification", "photos")[1] == ["bus", "train"]
+
+
+def test_thresholds_come_from_vectors_of_labels_and_outlive_a_second_export():
+    folder, texts = every_task.saved_teacher("multi-label"), [text for text, _ in tiny.reviews(20)]
+    export_onnx(folder, validation_texts=texts, validation_labels=[[1, 1, 1]] * 20)
+    assert sum(map(len, Predictor.from_pretrained(folder, quantized=False)(texts))) >= 59  # the last is on the line
+    thresholds = Predictor.from_pretrained(folder).settings["thresholds"]
+    assert Predictor.from_pretrained(export_onnx(folder, overwrite=True)).settings["thresholds"] == thresholds
+
+
 @pytest.mark.parametrize(
     ("task", "row", "message"),
     [
@@ -192,6 +247,7 @@ def test_numbers_as_spreadsheets_write_them_and_labels_on_another_scale(capsys):
         ("question-answering", {"question": "q", "context": "c", "answer": "d"}, "'d' is not in its context"),
         ("question-answering", {"text": "q"}, "holds the questions"),
         ("reranking", {"query": "q", "docs": ["a", "b"], "labels": [1]}, r"2 candidate\(s\) have the labels \[1\]"),
+        ("reranking", {"query": "q", "passage": "a", "rank": 1}, "could be 'rank'"),
         ("regression", {"text": "a", "score": "1,234"}, "no plain number"),
         ("image-classification", {"image": "absent.png", "label": "a"}, "There is no image"),
         ("image-classification", {"image": "broken.png", "label": "a"}, "broken.png cannot be read"),

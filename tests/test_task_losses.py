@@ -2,13 +2,13 @@
 
 import copy
 
-import datasets
 import pytest
 import torch
 from torch.nn import functional
 from transformers import DataCollatorForLanguageModeling
 
 from hf_distill import DistillError
+from hf_distill.training.setup import choose_task
 from tests import every_task, tiny
 
 
@@ -40,12 +40,44 @@ def test_tags_are_compared_at_every_real_token_and_in_the_students_order():
     assert [tiny.loss(trainer), tiny.loss(reordered)] == pytest.approx([expected] * 2, rel=1e-4)
 
 
-def test_labels_copied_from_tags_in_another_order_are_refused():
-    rows, names = every_task.dataset("token-classification").select([1, 2]), every_task.TAGS[::-1]
-    tags = [[tag for tag in labels if tag >= 0] for labels in rows["labels"]]
-    rows = rows.add_column("ner_tags", tags).cast_column("ner_tags", datasets.List(datasets.ClassLabel(names=names)))
-    with pytest.raises(DistillError, match="numbered as in the column 'ner_tags'"):
-        every_task.trainer("token-classification", train_dataset=rows)
+def test_labels_that_number_the_tags_as_the_teacher_does_not_are_refused():
+    teacher, rows = every_task.teacher("token-classification").eval(), []
+    for row in every_task.dataset("token-classification"):
+        answers = teacher(torch.tensor([row["input_ids"]])).logits[0].argmax(-1)
+        rows.append({"input_ids": row["input_ids"], "labels": answers.tolist()})
+    every_task.trained("token-classification", train_dataset=rows)
+    moved = [row | {"labels": [(label + 1) % 5 for label in row["labels"]]} for row in rows]
+    with pytest.raises(DistillError, match="number the tags otherwise than the student does: O as 1"):
+        every_task.trained("token-classification", train_dataset=moved)
+
+
+@pytest.mark.parametrize("task", [name for name in every_task.NAMES if name != "masked-lm"])
+def test_for_a_plain_module_without_a_teacher_the_example_decides_the_task(task):
+    assert choose_task(None, every_task.BiLSTM(), [], [every_task.dataset(task)[1]]).name == task
+
+
+def test_a_pretrained_checkpoint_with_tags_is_no_masked_lm():
+    folder = str(every_task.saved_teacher("masked-lm"))
+    for task in ("token-classification", "masked-lm", "text-classification"):
+        assert choose_task(None, folder, [], [every_task.dataset(task)[1]]).name == task
+
+
+def test_a_squeezed_score_is_a_score_and_too_few_outputs_are_refused():
+    plain, squeezed = every_task.BiLSTM(1), every_task.BiLSTM(1)
+    squeezed.head.register_forward_hook(lambda _module, _inputs, scores: scores.squeeze(-1))
+    assert tiny.distance(*(every_task.trained("regression", model=each) for each in (plain, squeezed))) == 0
+    with pytest.raises(DistillError, match=r"logits has shape \(16, 1\), and the teacher's \(16, 3\)"):
+        tiny.trained(model=every_task.BiLSTM(1))
+
+
+def test_an_embedders_new_layer_joins_the_users_optimizer_and_its_loss_needs_no_labels():
+    student, rows = every_task.model("embeddings"), every_task.dataset("embeddings").remove_columns("labels")
+    optimizers = torch.optim.SGD(student.parameters(), 0.01), None
+    trainer = every_task.trainer("embeddings", model=student, train_dataset=rows, optimizers=optimizers)
+    before, loss = student.sentence_head.dense[0].weight.clone(), trainer.evaluate(rows)["eval_loss"]
+    trainer.train()
+    assert not torch.equal(before, student.sentence_head.dense[0].weight)
+    assert loss == pytest.approx(tiny.logged(trainer, "soft_loss")[0], rel=1e-4)
 
 
 def test_starts_and_ends_are_chosen_among_real_tokens_alone():

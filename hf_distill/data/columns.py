@@ -40,7 +40,7 @@ def find_texts(table: Table, text: str | None, pair: str | None, label: str | No
         others = [column for name, column in known.items() if name not in LABEL_NAMES]
         candidates = [column for column in informative(others) if _holds_words(rows, column)]
         if len(candidates) > 1:
-            candidates = [column for column in candidates if not _repeats(rows, column)]
+            candidates = [column for column in candidates if not repeats(rows, column)]
     if len(candidates) != 1:
         raise DistillError(
             f"Cannot tell which column of {table.name} holds the texts: it has {listed(table.columns)}. "
@@ -92,7 +92,7 @@ def holds(table: Table, column: str, fits: Callable[[Any], bool]) -> bool:
 
 def holds_several(table: Table, column: str) -> bool:
     """Lists of labels. Names with commas between them count if each also stands alone, as a class may have a comma."""
-    split = [split_names(cell) for cell in cells(table, column) if isinstance(cell, str)]
+    split = [split_names(cell) for cell in cells(table, column) if isinstance(cell, str) and as_number(cell) is None]
     alone = {names[0] for names in split if len(names) == 1}
     return holds(table, column, is_list) or any(len(names) > 1 and alone >= {*names} for names in split)
 
@@ -107,7 +107,7 @@ def _choose_label(table: Table, others: Sequence[str], by_name_alone: bool) -> s
     candidates = (
         [column for column in others if plain(column) == "label"]
         or [column for column in others if plain(column) in LABEL_NAMES or column in table.class_names]
-        or [column for column in others if by_name_alone or _repeats(rows, column)]
+        or [column for column in others if not by_name_alone and repeats(rows, column)]
     )
     if len(candidates) != 1:
         raise DistillError(
@@ -146,6 +146,6 @@ def _holds_words(rows: Sequence[Row], column: str) -> bool:
     return any(isinstance(value := row.get(column), str) and not NUMBER_OR_DATE.fullmatch(value) for row in rows)
 
 
-def _repeats(rows: Sequence[Row], column: str) -> bool:
+def repeats(rows: Sequence[Row], column: str) -> bool:
     values = [str(value) for row in rows if not is_blank(value := row.get(column))]
     return bool(values) and len(set(values)) <= len(values) / 2

@@ -62,7 +62,7 @@ class WordColumns(Columns):
         words = unpacked(value) if is_split or not isinstance(value, str) else value
         if is_split and isinstance(words, str):
             words = words.split()
-        return tuple(map(as_string, words)) if isinstance(words, list) else as_string(words)
+        return tuple(map(as_string, words)) if isinstance(words, list) else _as_it_is(words)
 
 
 class QuestionColumns(Columns):
@@ -77,8 +77,7 @@ class QuestionColumns(Columns):
 
     def read(self, row: Row) -> Input:
         question, context = (row.get(column) for column in self.texts)
-        # A context keeps its outer spaces, since the answers' offsets count them.
-        return as_string(question), str(context) if as_string(context) else ""
+        return as_string(question), _as_it_is(context)
 
 
 class CandidateColumns(Columns):
@@ -147,6 +146,11 @@ INPUTS: dict[str, type[Columns]] = {
     "images": ImageColumns,
 }
 """By the kind that a decoder `reads`."""
+
+
+def _as_it_is(value: Any) -> str:
+    """With its outer spaces, since offsets count them."""
+    return str(value) if as_string(value) else ""
 
 
 def _is_image(value: Any) -> bool:

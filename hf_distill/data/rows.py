@@ -53,7 +53,7 @@ class Rows:
                 labels.extend(label for _, label in chunk)
                 keys.extend(_key(each, identity) for each in inputs)
                 chunk = list(islice(stream, IMAGES_AT_A_TIME if kind is bytes else ROWS_AT_A_TIME))
-        store, labelled = datasets.Dataset.from_file(str(path)), np.array([each is not None for each in labels], bool)
+        store, labelled = datasets.Dataset.from_file(str(path)), _labelled(labels)
         return cls(store, np.arange(len(labels)), _as_array(labels), labelled, np.frombuffer(keys, np.uint64))
 
     def rewritten(self, rows: Iterable[tuple[Input, Any]], identity: slice = WHOLE) -> "Rows":
@@ -83,7 +83,8 @@ class Rows:
         return [label if labelled else None for label, labelled in zip(self.labels.tolist(), self.labelled)]
 
     def relabelled(self, change: Callable[[Any], Any]) -> "Rows":
-        return replace(self, labels=_as_array([None if label is None else change(label) for label in self.gold()]))
+        labels = [None if label is None else change(label) for label in self.gold()]
+        return replace(self, labels=_as_array(labels), labelled=_labelled(labels))
 
     def sample(self, count: int, characters: int | None = None) -> "Rows":
         """So many random rows. Of long texts fewer are taken, to hold about so many characters."""
@@ -115,6 +116,10 @@ class Rows:
 
 def _as_inputs(stored: list[Any]) -> list[Any]:
     return [tuple(each) if isinstance(each, list) else each for each in stored]
+
+
+def _labelled(labels: list[Any]) -> NDArray[np.bool_]:
+    return np.array([each is not None for each in labels], bool)
 
 
 def _as_array(labels: list[Any]) -> NDArray[Any]:

@@ -50,11 +50,19 @@ def _folder(folder: Path, options: ReadOptions, needed: str) -> Found:
         if path.suffix.lower() in READERS:
             name = re.sub(r"-\d+-of-\d+.*", "", path.stem.lower())
             files.setdefault(SPLIT_NAMES.get(name, ""), []).append(path)
-        elif path.is_dir() and path.name.lower() in SPLIT_NAMES and has_images(path):
-            files.setdefault(SPLIT_NAMES[path.name.lower()], []).append(path)
     ignored = [path.name for path in files.pop("", [])]
-    if not files and has_images(folder):
-        files[needed] = [folder]
+    if not files:
+        # Beside other folders of images, one that is named train is a class.
+        pictured = [path for path in sorted(folder.glob("[!._]*/")) if has_images(path)]
+        if pictured and all(path.name.lower() in SPLIT_NAMES for path in pictured):
+            files = {SPLIT_NAMES[path.name.lower()]: [path] for path in pictured}
+        elif nested := [path.name for path in pictured if any(map(has_images, path.glob("[!._]*/")))]:
+            raise DistillError(
+                f"{str(folder)!r} has folders of images inside {listed(nested)}. Keep one folder for each class, or "
+                "put those in folders named train, validation and test, with no others beside them."
+            )
+        elif has_images(folder):
+            files[needed] = [folder]
     if needed not in files:
         raise DistillError(
             f"The folder {str(folder)!r} has no {needed} file. Name its files train, validation and test, "

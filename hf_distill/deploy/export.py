@@ -74,6 +74,8 @@ def export_onnx(
 
     with quiet_libraries(), trusting_remote_code(trust_remote_code):
         source = _load(model, task, module, max_length)
+        if is_exported(Path(model)):
+            source.decoder.keep_tuning(read_manifest(Path(model))["serving"])
         pristine = copy.deepcopy(source.processor)  # one that has been used saves its last truncation
         manifest, definition = read_manifest(folder), source.task.definition(pristine)
         validation = read_validation(source, validation_texts, validation_labels)

@@ -79,9 +79,9 @@ def read_validation(
             raise DistillError(f"validation_labels holds {name!r}. Use the classes {listed(decoder.labels)}.")
         return decoder.labels.index(name)
 
-    table = Table("validation_labels", ["text", "label"], iter(()), {"label": decoder.labels})
-    example = task.reader(table, task.columns(("text", "text_pair")), ["label"], number)
     chosen = np.random.default_rng(0).permutation(len(given))[:ROWS_SCORED].tolist()
-    inputs = [decoder.accept(given[row]) for row in chosen]
-    read = [example({"text": each, "label": labels[row]}, each) for row, each in zip(chosen, inputs)]
+    rows = [{"text": decoder.accept(given[row]), "label": labels[row]} for row in chosen]
+    table = Table("validation_labels", ["text", "label"], iter(rows), {"label": decoder.labels})
+    example = task.reader(table, task.columns(("text", "text_pair")), ["label"], number)
+    read = [example(row, row["text"]) for row in rows]
     return Validation(task, decoder, Examples(*zip(*task.as_scored(read, decoder, source.processor))))

@@ -27,8 +27,9 @@ def side_by_side(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
 
 def check_tokens(features: Mapping[str, Tensor], inputs: Mapping[str, Any], role: str) -> None:
     """A text model's feature has one vector for each token, or one for each example."""
-    ids = inputs.get("input_ids")
-    for name, feature in features.items() if ids is not None else ():
+    if (ids := inputs.get("input_ids")) is None:
+        return
+    for name, feature in features.items():
         if feature.shape[:-1] not in (ids.shape, ids.shape[:1]):
             raise DistillError(
                 f"The {role}'s {name} has shape {tuple(feature.shape)} for tokens of shape {tuple(ids.shape)}. "

@@ -23,12 +23,13 @@ def cosine(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 @on_features("pkd", "example", projected=True)
-def patient(student: Tensor, teacher: Tensor) -> Tensor:
+def patient(student: Tensor, teacher: Tensor, mask: Tensor) -> Tensor:
     """Squared distance between the first token's normalised states (Sun et al. 2019, arXiv:1908.09355).
 
     For a classifier that reads that token, and a student too small to match the others as well.
     """
-    return (functional.normalize(student[:, 0], dim=-1) - functional.normalize(teacher[:, 0], dim=-1)).square().sum(-1)
+    ours, theirs = (functional.normalize(each[:, 0], dim=-1) for each in (student, teacher))
+    return (ours - theirs).square().sum(-1) * mask[:, 0]
 
 
 @on_features("gram", "example", projected=True)
@@ -39,8 +40,10 @@ def gram(student: Tensor, teacher: Tensor, mask: Tensor, earlier: tuple[Tensor, 
     """
     share = (mask / mask.sum(-1, True).clamp(min=1))[..., None]
     before = earlier or (student, teacher)
-    # ‖AᵀB - CᵀD‖² as a sum over pairs of positions, which are far fewer than pairs of features.
     first, second = torch.cat([before[0], before[1]], 1), torch.cat([student * share, -teacher * share], 1)
+    if first.shape[1] > second.shape[2]:
+        return (first.mT @ second).square().mean((1, 2))
+    # The same as a sum over pairs of positions, of which a text has far fewer than pairs of features.
     return ((first @ first.mT) * (second @ second.mT)).sum((1, 2)) / (first.shape[-1] * second.shape[-1])
 
 

@@ -78,7 +78,7 @@ def dist(student: Tensor, teacher: Tensor, temperature: float, mask: Tensor) -> 
     For a teacher far stronger than its student, which can match its order of the classes but not its confidence.
     """
     ours, theirs = _softened(student, temperature).exp(), _softened(teacher, temperature).exp()
-    across_classes = functional.cosine_similarity(*(each - each.mean(-1, True) for each in (ours, theirs)), dim=-1)
+    across_classes = functional.cosine_similarity(ours - ours.mean(-1, True), theirs - theirs.mean(-1, True), dim=-1)
     scored = mask.reshape(-1, 1)
     columns = [each.flatten(0, -2) * scored for each in (ours, theirs)]
     centred = [(each - each.sum(0) / scored.sum().clamp(min=1)) * scored for each in columns]

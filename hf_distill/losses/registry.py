@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -14,6 +14,8 @@ Function = TypeVar("Function", bound=Callable[..., Tensor])
 @dataclass
 class Loss:
     function: Callable[..., Tensor]
+    same_shape: bool = field(default=True, kw_only=True)
+    """Whether both models need as many outputs."""
 
     @cached_property
     def parameters(self) -> frozenset[str]:
@@ -37,11 +39,11 @@ OUTPUT_LOSSES: dict[str, Loss] = {}
 FEATURE_LOSSES: dict[str, FeatureLoss] = {}
 
 
-def on_outputs(name: str) -> Callable[[Function], Function]:
+def on_outputs(name: str, same_shape: bool = True) -> Callable[[Function], Function]:
     """After both models' outputs, the function may take `temperature`, `labels` and the `mask` of what is scored."""
 
     def register(function: Function) -> Function:
-        OUTPUT_LOSSES[name] = Loss(function)
+        OUTPUT_LOSSES[name] = Loss(function, same_shape=same_shape)
         return function
 
     return register

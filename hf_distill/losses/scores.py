@@ -32,7 +32,7 @@ def squared_distance(student: Tensor, teacher: Tensor) -> Tensor:
     return (student.float() - teacher).square().sum(-1)
 
 
-@on_outputs("similarity")
+@on_outputs("similarity", same_shape=False)
 def similarity(student: Tensor, teacher: Tensor, mask: Tensor) -> Tensor:
     """The squared error of each embedding's cosines with the others of the batch (after Tung and Mori 2019,
     arXiv:1907.09682). It spends a small student on what retrieval reads, and leaves the vectors free to rotate."""

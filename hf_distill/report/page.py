@@ -59,7 +59,7 @@ def _details(report: Report) -> Iterator[Markup]:
     if report["classes"]:
         yield _section(
             "Changes by class",
-            f"Of the cases of each {target} class, the percent that the model puts there. The largest loss comes first.",
+            f"Of the cases of each {target} class, the percent that the model gets right, the largest loss first.",
             charts.class_changes(report["classes"]),
         )
         yield _section(
@@ -93,7 +93,7 @@ def _details(report: Report) -> Iterator[Markup]:
     if robustness:
         yield _section(
             "Robustness",
-            f"The change in {measure_name(report['measure'])}, in points, over the sampled test rows that each edit alters.",
+            f"The change in {measure_name(report['measure'])}, in points, on the sampled rows that an edit alters.",
             table([["Edit", "Rows", *names.values()], *robustness]),
         )
     if unfamiliar := report["out_of_distribution"]:

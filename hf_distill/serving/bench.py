@@ -44,7 +44,7 @@ def bench_rows(
 
 def _inputs(predictor: Predictor, texts: Sequence[Any] | None, lengths: Sequence[int] | None) -> list[list[Any]]:
     samples: list[Any] = list(texts or predictor.decoder.samples())
-    limit = predictor.settings.get("max_length")
+    limit = predictor.settings.get("max_length", 0)
     if lengths and not (limit and all(len(parts(text)) <= 2 for text in samples)):
         raise DistillError("--lengths resizes texts and pairs, and these inputs are neither. Leave it out.")
     if lengths and max(lengths) > limit:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from hf_distill.data.columns import matching_column
+from hf_distill.data.columns import first_named, matching_column
 from hf_distill.data.corpus import Named, find_columns
-from hf_distill.data.table import Table
+from hf_distill.data.table import LABEL_NAMES, Table
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import Head
 from hf_distill.tasks.base import Task
@@ -46,7 +46,9 @@ def task_of(heads: Sequence[Head], example: Example | None = None, role: str = "
     if not fitting:
         raise DistillError(f"The {role} is {heads[0]}, and hf_distill has no task for it. It does {listed(TASKS)}.")
     fitting = [task for task in fitting if all(map(task.fits, heads))] or fitting
-    return next((task for task in fitting if task.suits_example(example or {})), fitting[0])
+    example = example or {}
+    told = [task for task in fitting if example.keys() & task.telling_keys]
+    return next((task for task in told or fitting if task.suits_example(example)), fitting[0])
 
 
 def task_for_data(head: Head, tables: Sequence[Table], named: Named) -> Task:
@@ -57,9 +59,11 @@ def task_for_data(head: Head, tables: Sequence[Table], named: Named) -> Task:
     others = [
         task for task in TASKS.values() if not task.learns_without_labels and head.main_input in (None, task.main_input)
     ]
+    has_class_column = bool(named.label or first_named(tables[0].columns, LABEL_NAMES))
     choices: list[tuple[list[Task], Callable[[Task], int]]] = [
         (trained_for + pretrained_on, lambda task: _columns_read(task, tables, named, labelled=True)),
         (trained_for, lambda task: _columns_read(task, tables, named, labelled=False) or len(trained_for) == 1),
+        (others[:1] * has_class_column, lambda task: _columns_read(task, tables, named, labelled=True)),
         (others, lambda task: _columns_read(task, tables, named, labelled=True)),
         (pretrained_on, lambda _: _columns_read(others[0], tables, named, labelled=False)),
     ]

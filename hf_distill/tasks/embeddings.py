@@ -22,14 +22,14 @@ from hf_distill.errors import DistillError
 from hf_distill.heads import BARE
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.losses.registry import Loss
-from hf_distill.models import ModelSource, call, input_names
+from hf_distill.models import call, input_names
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, Outputs, Task
 from hf_distill.tasks.base.groups import Grouped, is_group, members, regrouped
 from hf_distill.tasks.base.judging import correlations
 from hf_distill.tasks.base.reading import Number, Reader, Teacher, present
 from hf_distill.tasks.base.training import Example, label_of, weighted_mean
-from hf_distill.tasks.regression import SCORE_NAMES, is_number, read_number
+from hf_distill.tasks.regression import SCORE_NAMES, is_number, read_number, without_hidden_labels
 from hf_distill.texts import parts
 
 EMBEDDING = "sentence_embedding"
@@ -46,11 +46,11 @@ class Embeddings(Grouped, Task):
     edits = ("typos", "case")
     defaults = {"alpha": 1.0}  # noqa: RUF012
 
-    def load(self, source: ModelSource, **options: Any) -> Any:
+    def load(self, source: Any, **options: Any) -> Any:
         if type(source).__name__ == "SentenceTransformer":
             with TemporaryDirectory() as folder:
-                source.save(folder, create_model_card=False)  # type: ignore[union-attr, operator]
-                return sentences.load_head(copy.deepcopy(source[0].auto_model), folder)  # type: ignore[index]
+                source.save(folder, create_model_card=False)
+                return sentences.load_head(copy.deepcopy(source[0].auto_model), folder)
         model = super().load(source, **options)
         if hasattr(model, sentences.HEAD) or not hasattr(model, "config"):
             return model
@@ -104,7 +104,8 @@ class Embeddings(Grouped, Task):
         return {name: outputs[name] for name in ("last_hidden_state", EMBEDDING) if name in outputs}
 
     def example_call(self, location: str, record: Mapping[str, Any]) -> tuple[str, str]:
-        code = f'from sentence_transformers import SentenceTransformer\n\nSentenceTransformer("{location}").encode(["text"])'
+        code = f'SentenceTransformer("{location}").encode(["text"])'
+        code = f"from sentence_transformers import SentenceTransformer\n\n{code}"
         return code, '"text"'
 
     def columns_in(self, table: Table, columns: Columns) -> Columns:
@@ -127,6 +128,7 @@ class Embeddings(Grouped, Task):
 
     def in_teachers_units(self, splits: Mapping[str, Rows], teacher: Teacher | None) -> Mapping[str, Rows]:
         """The highest score stands for a cosine of 1."""
+        splits = without_hidden_labels(splits)
         top = max([1.0, *(abs(label) for rows in splits.values() for label in rows.gold() if label is not None)])
         return {name: rows.relabelled(lambda label: label / top) for name, rows in splits.items()}
 
@@ -146,6 +148,13 @@ class Embeddings(Grouped, Task):
     def suits_example(self, example: Example) -> bool:
         return label_of(example) is None or is_group(example) or label_of(example) == NO_LABEL
 
+    def check_example(self, example: Example) -> None:
+        if not is_group(example) and isinstance(label := label_of(example), float) and label != NO_LABEL:
+            raise DistillError(
+                "A similarity labels two texts, and this example is one row of tokens. Tokenize them as a list, "
+                "`tokenizer([first, second])`, or drop the labels."
+            )
+
     def check_labels(self, labels: Tensor, model: Any) -> None:
         if labels.ndim != 1 or ((labels != NO_LABEL) & (labels.abs() > 1)).any():
             raise DistillError(
@@ -158,11 +167,6 @@ class Embeddings(Grouped, Task):
 
     def soft_loss(self, loss: Loss, student: Outputs, teacher: Outputs, batch: Batch, **known: Any) -> Tensor:
         rows = members(batch)
-        if student[EMBEDDING].shape != teacher[EMBEDDING].shape and "mask" not in loss.parameters:
-            raise DistillError(
-                f"The student's embeddings have {student[EMBEDDING].shape[-1]} values and the teacher's "
-                f"{teacher[EMBEDDING].shape[-1]}. End the student in a linear layer, or use soft_loss='similarity'."
-            )
         each = loss(student[EMBEDDING][rows], teacher[EMBEDDING][rows], mask=(rows >= 0) & known["mask"][:, None])
         return (each * (rows >= 0)).sum(-1) / (rows >= 0).sum(-1)
 

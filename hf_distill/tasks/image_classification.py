@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,11 @@ IMAGENET_CLASSES = 1000
 
 @dataclass
 class ImageCollator:
-    pixels: Pixels
+    processor: Any
+
+    @cached_property
+    def pixels(self) -> Pixels:
+        return Pixels(pixel_settings(self.processor))
 
     def __call__(self, examples: list[Example]) -> dict[str, Any]:
         if "pixel_values" in examples[0]:
@@ -41,7 +46,7 @@ class ImageClassification(Classifying):
     name = pipeline_tag = exported_as = "image-classification"
     model_class, head = AutoModelForImageClassification, "ImageClassification"
     main_input, processor_needed = "pixel_values", "image processor"
-    example_columns = ("pixel_values", *IMAGE_COLUMNS)
+    example_columns = telling_keys = ("pixel_values", *IMAGE_COLUMNS)
     unsuited_losses = ("pkd",)
     edits = ()
     defaults = {"per_device_train_batch_size": 64, "teacher_learning_rate": 1e-4, "alpha": 0.9}  # noqa: RUF012
@@ -75,12 +80,8 @@ class ImageClassification(Classifying):
         return decoder.samples(), decoder.samples()[:1]
 
     def processed(self, processor: Any, inputs: Sequence[Any], max_length: int | None) -> dict[str, Any]:
-        # Where torchvision is installed, its resizing differs from Pillow's in the last bit of a pixel.
-        like = pixel_settings(processor)
-        theirs = processor(list(map(open_image, inputs)), return_tensors="pt")["pixel_values"].numpy()
-        ours = Pixels(like).feed(Pixels(like).encode(inputs))["pixel_values"]
-        is_alike = ours.shape == theirs.shape and np.abs(ours - theirs).mean() <= like["scale"] / min(like["std"])
-        return {"pixel_values": ours if is_alike else theirs}
+        pixels = Pixels(pixel_settings(processor))
+        return pixels.feed(pixels.encode(inputs))
 
     def example_call(self, location: str, record: Mapping[str, Any]) -> tuple[str, str]:
         return pipeline_call(self.pipeline_tag, location, '"photo.jpg"'), '"photo.jpg"'
@@ -100,7 +101,7 @@ class ImageClassification(Classifying):
         return bool(example.keys() & self.example_columns)
 
     def collator(self, processor: Any) -> Any:
-        return ImageCollator(Pixels(pixel_settings(processor)))
+        return ImageCollator(processor)
 
     def varies(self, args: Any, example: Example) -> bool:
         return args.augment_images and "pixel_values" not in example

@@ -93,8 +93,13 @@ class MaskedLM(Task):
         return encoded | {"length": list(map(len, encoded["input_ids"]))}
 
     def suits_example(self, example: Example) -> bool:
-        label = label_of(example)
-        return label is None or (isinstance(label, list) and len(label) == len(example.get("input_ids", label)))
+        """Labels are the tokens themselves, or stand where the mask does. Tags are neither."""
+        if not isinstance(label := label_of(example), list):
+            return label is None
+        scored = [
+            (int(token), wanted) for token, wanted in zip(example.get("input_ids", ()), label) if wanted != NO_LABEL
+        ]
+        return len({token for token, wanted in scored if token != wanted}) <= max(1, len(scored) // 2)
 
     def collator(self, processor: Any) -> Any:
         return DataCollatorForTokenClassification(processor)
@@ -113,7 +118,8 @@ class MaskedLM(Task):
         labels[chosen] = ids[chosen]
         others = np.where(draws < HIDDEN + SWAPPED, random.integers(len(processor), size=len(chosen)), ids[chosen])
         ids[chosen] = np.where(draws < HIDDEN, processor.mask_token_id, others)
-        return {**example, "input_ids": ids.tolist(), "labels": labels.tolist()}
+        plain = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in example.items()}
+        return {**plain, "input_ids": ids.tolist(), "labels": labels.tolist()}
 
     def check_labels(self, labels: Tensor, model: Any) -> None:
         if labels.ndim != 2:

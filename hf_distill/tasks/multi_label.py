@@ -18,6 +18,7 @@ from hf_distill.data.columns import (
     informative,
     matching_column,
     named_column,
+    repeats,
 )
 from hf_distill.data.inputs import Columns
 from hf_distill.data.table import LABEL_NAMES, Row, Table
@@ -27,11 +28,14 @@ from hf_distill.losses.logits import NO_LABEL, mix_softened
 from hf_distill.losses.registry import Loss
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, Outputs, Task
+from hf_distill.tasks.base.groups import is_group
 from hf_distill.tasks.base.judging import NOTHING, f1
 from hf_distill.tasks.base.reading import Number, Reader, present
 from hf_distill.tasks.base.training import Example, label_of
 
 POSITIVES_FOR_OWN_THRESHOLD = 50
+FLAGS_BESIDE_A_CLASS = 4
+"""So few columns of 0 and 1 may only describe a row whose class is in another column."""
 
 
 class MultiLabel(Task):
@@ -53,7 +57,8 @@ class MultiLabel(Task):
         for table in () if named else tables:
             others = informative(column for column in table.columns if column not in texts)
             flags = [name for name in others if all(_flag(cell) is not None for cell in cells(table, name))]
-            if len(flags) > 1 and not first_named(others, LABEL_NAMES):
+            rivals = [name for name in others if name not in flags and repeats(table.peek(), name)]
+            if len(flags) > (FLAGS_BESIDE_A_CLASS if rivals else 1) and not first_named(others, LABEL_NAMES):
                 return tuple(flags)
         return present(find_label(tables, texts, named, ("labels", "tags")))
 
@@ -75,6 +80,8 @@ class MultiLabel(Task):
 
     def suits_example(self, example: Example) -> bool:
         label = label_of(example)
+        if is_group(example):
+            return False
         by_token = isinstance(label, list) and len(label) == len(example.get("input_ids", ())) and type(label[0]) is int
         return label is None or (isinstance(label, list) and not by_token and {*label} <= {0, 1, NO_LABEL})
 
@@ -156,14 +163,16 @@ def _from_list(table: Table, column: str) -> Any:
     sizes = {
         len(each) if isinstance(each, list) and all(_flag(item) is not None for item in each) else 0 for each in lists
     }
-    is_vector = names is None and len(sizes) == 1 and sizes != {0} and sizes != {1}
+    is_vector = len(sizes) == 1 and min(sizes) > 1
+    if names is not None:  # then they are class numbers, unless one comes twice
+        is_vector = is_vector and sizes == {len(names)} and any(len({*each}) < len(each) for each in lists)
 
     def read(row: Row) -> list[str] | None:
         if has_no_label(cell := unpacked(row.get(column))):
             return None
         items = cell if isinstance(cell, list) else split_names(cell) if isinstance(cell, str) else [cell]
         if is_vector:
-            return [str(position) for position, item in enumerate(items) if _flag(item)]
+            return [names[position] if names else str(position) for position, item in enumerate(items) if _flag(item)]
         return [name for item in items if (name := as_class(item, names)) is not None]
 
     return read

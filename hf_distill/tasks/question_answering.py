@@ -24,9 +24,10 @@ from hf_distill.serving.decoders.answers import null_lead
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.serving.windows import first_tokens, last_tokens
 from hf_distill.tasks.base import Batch, Outputs, Task, real_tokens
+from hf_distill.tasks.base.groups import is_group
 from hf_distill.tasks.base.judging import NOTHING
 from hf_distill.tasks.base.reading import Number, Reader, present, window_columns
-from hf_distill.tasks.base.training import Example
+from hf_distill.tasks.base.training import Example, label_of
 from hf_distill.texts import UNSPACED
 
 
@@ -34,7 +35,7 @@ class QuestionAnswering(Task):
     name = pipeline_tag = exported_as = "question-answering"
     model_class, head = AutoModelForQuestionAnswering, "QuestionAnswering"
     usual_length = 384
-    label_names = ("start_positions", "end_positions")
+    label_names = telling_keys = ("start_positions", "end_positions")
     outputs_by_token = has_confidence = True
     soft_losses = ("kl", "reverse_kl", "jsd", "dkd")
     main_metric, metrics = "f1", ("f1", "exact_match")
@@ -43,13 +44,14 @@ class QuestionAnswering(Task):
     defaults = {"per_device_train_batch_size": 8}  # noqa: RUF012
 
     def named(self, outputs: Any) -> Any:
-        """A bare tensor has the start and the end on its last axis."""
+        """A bare tensor has the start and the end on its last axis, as has a pair of tensors by now."""
         if self.output_names[0] in outputs:
             return outputs
         return {**outputs, **dict(zip(self.output_names, outputs["logits"].unbind(-1)))}
 
     def example_call(self, location: str, record: Mapping[str, Any]) -> tuple[str, str]:
-        code = f'from transformers import {self.model_class.__name__}\n\n{self.model_class.__name__}.from_pretrained("{location}")'
+        kind = self.model_class.__name__
+        code = f'from transformers import {kind}\n\n{kind}.from_pretrained("{location}")'
         return code, '{"question": "Who?", "context": "text"}'
 
     def find_labels(self, tables: Sequence[Table], texts: Sequence[str], named: str | None) -> tuple[str, ...]:
@@ -89,7 +91,7 @@ class QuestionAnswering(Task):
         return {name: [row[name] for row in rows] for name in rows[0]}
 
     def suits_example(self, example: Example) -> bool:
-        return not {"label", "labels"} & example.keys()
+        return label_of(example) is None and not is_group(example)
 
     def collator(self, processor: Any) -> Any:
         if processor.padding_side != "right":

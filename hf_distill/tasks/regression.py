@@ -19,6 +19,7 @@ from hf_distill.heads import Head
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, Outputs, Task
+from hf_distill.tasks.base.groups import is_group
 from hf_distill.tasks.base.judging import correlations
 from hf_distill.tasks.base.reading import Number, Reader, Teacher, present
 from hf_distill.tasks.base.training import Example, label_of, weighted_mean
@@ -52,6 +53,7 @@ class Regression(Task):
 
     def in_teachers_units(self, splits: Mapping[str, Rows], teacher: Teacher | None) -> Mapping[str, Rows]:
         """A cross-encoder may give logits for labels from 0 to 5, and then the two terms would pull apart."""
+        splits = without_hidden_labels(splits)
         rows = splits["train" if "train" in splits else "test"]
         if teacher is None or len(sample := rows[rows.labelled].sample(ROWS_CHECKED, 60_000)) < 2:
             return splits
@@ -73,7 +75,7 @@ class Regression(Task):
         return float(NO_LABEL if label is None else label)
 
     def suits_example(self, example: Example) -> bool:
-        return "pixel_values" not in example and not isinstance(label_of(example), list)
+        return not is_group(example) and not isinstance(label_of(example), list)
 
     def check_labels(self, labels: Tensor, model: Any) -> None:
         outputs = getattr(getattr(model, "config", None), "num_labels", None)
@@ -108,6 +110,11 @@ class Regression(Task):
 
     def show(self, label: Any, value: Any, decoder: Decoder) -> str:
         return f"{label:.3g}"
+
+
+def without_hidden_labels(splits: Mapping[str, Rows]) -> dict[str, Rows]:
+    """The Hub hides a test set's labels as -1."""
+    return {name: rows.relabelled(lambda _: None) if {*rows.gold()} == {-1} else rows for name, rows in splits.items()}
 
 
 def is_number(cell: Any) -> bool:

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_distill.console import say
 from hf_distill.data.cells import as_number, has_no_label, unpacked
-from hf_distill.data.columns import find_label, first_named, plain
+from hf_distill.data.columns import cells, find_label, first_named, plain
 from hf_distill.data.inputs import QUERY_NAMES
 from hf_distill.data.negatives import PassageIndex
 from hf_distill.data.rows import Rows
@@ -23,7 +23,7 @@ from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, Outputs, Task
 from hf_distill.tasks.base.groups import Grouped, is_group, members, regrouped
 from hf_distill.tasks.base.reading import Number, Reader, present
-from hf_distill.tasks.base.training import Example, weighted_mean
+from hf_distill.tasks.base.training import Example, label_of, weighted_mean
 
 CANDIDATES_TRAINED_TOGETHER = 8
 MINED_FOR_TRAINING, MINED_FOR_SCORING = 3, 9
@@ -56,7 +56,12 @@ class Reranking(Grouped, Task):
         return present(find_label(tables, texts, named, names, lambda cell: None not in _numbers(cell)))
 
     def suits(self, table: Table, labels: Sequence[str]) -> bool:
-        return first_named(table.columns, QUERY_NAMES) is not None
+        """Pairs that each have their own query and a score are regression."""
+        if (column := first_named(table.columns, QUERY_NAMES)) is None:
+            return False
+        queries, scores = cells(table, column), list(map(_numbers, cells(table, labels[0]))) if labels else []
+        are_lone = len({*map(str, queries)}) == len(queries) and all(len(each) == 1 for each in scores)
+        return not (are_lone and len({each[0] for each in scores}) > 1)
 
     def reader(self, table: Table, columns: Any, labels: Sequence[str], number: Number) -> Reader:
         def example(row: Row, texts: Any) -> tuple[Any, Any]:
@@ -78,12 +83,15 @@ class Reranking(Grouped, Task):
         rows = rows.rewritten(_by_query(rows), self.identity)
         if not len(rows):
             raise DistillError("No query has a candidate. Name their column with --text_pair_column.")
-        if all(len(texts) == 2 if gold is None else min(gold) > 0 and len({*gold}) == 1 for texts, gold in rows):
+        grades = {grade for gold in rows.gold() for grade in gold or ()}
+        if len(grades) <= 1 and 0 not in grades and all(gold or len(texts) == 2 for texts, gold in rows):
             count = MINED_FOR_SCORING if scored else MINED_FOR_TRAINING
             say(f"{len(rows):,} queries come with their answers alone, so each gets {count} other passages, by BM25.")
             rows = rows.rewritten(_with_negatives(rows, count), self.identity)
-        # A query without a relevant candidate cannot be ranked well or badly.
-        return rows.relabelled(lambda gold: gold if max(gold) > 0 else None)
+        if all(len(texts) == 2 for texts, _ in rows):
+            raise DistillError("No query has two candidates to rank. Add some, or score pairs with --task regression.")
+        # Relevance counts from a query's worst candidate. Equal ones cannot be ranked well or badly.
+        return rows.relabelled(lambda gold: tuple(each - min(gold) for each in gold) if len({*gold}) > 1 else None)
 
     def encode(self, inputs: list[Any], gold: list[Any], decoder: Decoder, processor: Any) -> dict[str, Any]:
         groups = [group for texts, label in zip(inputs, gold) for group in _small_groups(texts, label)]
@@ -93,14 +101,18 @@ class Reranking(Grouped, Task):
         return {"text": queries, "text_pair": candidates, "labels": labels} | regrouped(encoded, list(map(len, labels)))
 
     def suits_example(self, example: Example) -> bool:
-        return is_group(example)
+        return is_group(example) and not isinstance(label_of(example), float | int)
+
+    def check_example(self, example: Example) -> None:
+        if "input_ids" in example and not is_group(example):
+            raise DistillError(
+                "Reranking takes a query's candidates as one example, as `tokenizer([query] * n, documents)` gives "
+                "them. For one pair and one score, use task='regression'."
+            )
 
     def check_labels(self, labels: Tensor, model: Any) -> None:
         if labels.ndim != 2:
-            raise DistillError(
-                "Reranking takes a list of candidates for each example: a list of `input_ids` and a list of labels, "
-                "with a relevance for each. For one pair and one score, use task='regression'."
-            )
+            raise DistillError("Reranking takes a list of labels for each query, with each candidate's relevance.")
 
     def labelled(self, batch: Batch) -> Tensor:
         return (batch["labels"] > 0).any(-1)

@@ -3,6 +3,7 @@
 from transformers import AutoModelForSequenceClassification
 
 from hf_distill.tasks.base.classifying import Classifying
+from hf_distill.tasks.base.groups import is_group
 from hf_distill.tasks.base.training import Example, label_of
 
 
@@ -11,7 +12,4 @@ class TextClassification(Classifying):
     model_class, head = AutoModelForSequenceClassification, "SequenceClassification"
 
     def suits_example(self, example: Example) -> bool:
-        return (
-            not isinstance(label_of(example), float | list)
-            and not {"pixel_values", "image", "img", "start_positions"} & example.keys()
-        )
+        return not (isinstance(label_of(example), float | list) or is_group(example))

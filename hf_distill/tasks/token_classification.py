@@ -1,12 +1,15 @@
 """A tag for each word. A gold label is an array with each word's first character, its end and its class."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import mode
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from transformers import AutoModelForTokenClassification, DataCollatorForTokenClassification
 
+from hf_distill.classes import are_placeholders
 from hf_distill.data.cells import as_class, has_no_label, is_list, unpacked
 from hf_distill.data.columns import cells, find_label
 from hf_distill.data.inputs import Columns
@@ -16,8 +19,9 @@ from hf_distill.losses.logits import NO_LABEL
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.serving.decoders.entities import OUTSIDE, group_tags, split_tag
 from hf_distill.serving.windows import first_tokens, own_tokens
-from hf_distill.tasks.base import Batch, Task
+from hf_distill.tasks.base import Batch, Outputs, Task
 from hf_distill.tasks.base.classifying import check_class_numbers
+from hf_distill.tasks.base.groups import is_group
 from hf_distill.tasks.base.judging import NOTHING, f1
 from hf_distill.tasks.base.modelling import pipeline_call
 from hf_distill.tasks.base.reading import Number, Reader, present, window_columns
@@ -25,6 +29,7 @@ from hf_distill.tasks.base.training import Example, label_of
 from hf_distill.texts import Span, as_words, word_spans
 
 TAG_NAMES = ("nertags", "tags", "labels", "ner", "entities", "spans", "label")
+TAGS_FOR_EVIDENCE = 6
 TYPE_KEYS = ("label", "entity_group", "type", "entity", "tag")
 
 
@@ -53,15 +58,19 @@ class TokenClassification(Task):
     def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
         column = labels[0] if labels else ""
 
+        first = list(map(unpacked, cells(table, column))) if column in table.columns else []
+        by_word = any(
+            each and not (isinstance(each, list) and isinstance(each[0], dict | list | tuple)) for each in first
+        )
+
         def example(row: Row, value: Any) -> tuple[Any, Any]:
+            value = tuple(value.split()) if by_word and isinstance(value, str) else value
             if has_no_label(cell := unpacked(row.get(column))):
                 return value, None
             tags = cell if isinstance(cell, list) else str(cell).split()
-            if isinstance(value, str) and all(isinstance(tag, dict | list) for tag in tags):
-                value = str(row[columns.texts[0]])  # with its outer spaces, which the offsets count
+            if isinstance(value, str):
                 spans, spellings = _tags_from_offsets(value, tags)
             else:
-                value = tuple(value.split()) if isinstance(value, str) else value
                 spans, spellings = as_words(value)[1], [as_class(tag, table.class_names.get(column)) for tag in tags]
                 if len(spans) != len(spellings):
                     raise DistillError(f"{len(spans)} words have {len(tags)} tags. Give each word one.")
@@ -69,6 +78,13 @@ class TokenClassification(Task):
             return value, np.array(words, np.int32).reshape(-1, 3)
 
         return example
+
+    def check_classes(self, classes: Sequence[str]) -> None:
+        if are_placeholders(classes) or all(name.isdecimal() for name in classes):
+            raise DistillError(
+                f"The tags are {listed(classes, 5)}, which do not tell where an entity starts or what is none. "
+                "List their names, in order, with --class_names, such as O B-PER I-PER."
+            )
 
     def renumbered(self, label: Any, numbers: Sequence[int]) -> Any:
         return np.column_stack([label[:, :2], np.take(numbers, label[:, 2])]).astype(np.int32)
@@ -87,24 +103,27 @@ class TokenClassification(Task):
 
     def suits_example(self, example: Example) -> bool:
         label = label_of(example)
-        return label is None or (isinstance(label, list) and len(label) == len(example.get("input_ids", label)))
+        return not is_group(example) and (
+            label is None or (isinstance(label, list) and len(label) == len(example.get("input_ids", label)))
+        )
 
     def collator(self, processor: Any) -> Any:
         return DataCollatorForTokenClassification(processor)
 
-    def check_dataset(self, examples: Sequence[Example], features: Mapping[str, Any], classes: Sequence[str]) -> None:
-        """Labels that were copied from a column of tags are in that column's order, which may not be the model's."""
-        for column, kind in features.items():
-            names = getattr(getattr(kind, "feature", None), "names", None)
-            if not names or names == list(classes) or {*names} != {*classes} or label_of(examples[0]) is None:
-                continue
-            ours = [{*label_of(example)} - {NO_LABEL} for example in examples]
-            theirs = [{int(tag) for tag in example[column]} - {NO_LABEL} for example in examples]
-            if ours == theirs and ours != [{classes.index(names[tag]) for tag in tags} for tags in theirs]:
-                raise DistillError(
-                    f"The labels are numbered as in the column {column!r} ({listed(names)}), and the student's classes "
-                    f"are {listed(classes)}. Map each tag through the student's `label2id`."
-                )
+    def check_teacher(self, teacher: Outputs, batch: Batch, classes: Sequence[str]) -> None:
+        """Tags that are numbered as in a data set, and not as in the model, show as the teacher's steady mistakes."""
+        labelled = self.labelled(batch)
+        gold, answers = self.labels(batch)[labelled].tolist(), teacher["logits"].argmax(-1)[labelled].tolist()
+        meaning = {answer: label for (answer, label), _ in reversed(Counter(zip(answers, gold)).most_common())}
+        commonest = mode(gold) if gold else None
+        rare = [(answer, label) for answer, label in zip(answers, gold) if label != commonest]
+        right, reordered = (sum(read(answer) == label for answer, label in rare) for read in (int, meaning.get))
+        if len(rare) >= TAGS_FOR_EVIDENCE and right <= len(rare) / 2 and reordered >= 0.9 * len(rare):
+            moved = [f"{classes[answer]} as {label}" for answer, label in sorted(meaning.items()) if answer != label]
+            raise DistillError(
+                f"The labels seem to number the tags otherwise than the student does: {', '.join(moved)}. "
+                "Map each tag's name through the student's `label2id`."
+            )
 
     def check_labels(self, labels: Tensor, model: Any) -> None:
         if labels.ndim != 2 or labels.is_floating_point():
@@ -175,7 +194,11 @@ def _tags_from_offsets(text: str, entities: Sequence[Any]) -> tuple[list[Span], 
     for entity in entities:
         if isinstance(entity, dict):
             entity = [entity.get("start"), entity.get("end"), next(filter(None, map(entity.get, TYPE_KEYS)), None)]
-        if [type(each) for each in entity] != [int, int, str] or not 0 <= entity[0] < entity[1] <= len(text):
+        if (
+            not isinstance(entity, list | tuple)
+            or [type(each) for each in entity] != [int, int, str]
+            or not 0 <= entity[0] < entity[1] <= len(text)
+        ):
             raise DistillError(f"The entity {entity!r:.60} is not in its text. Give its start, its end and its label.")
         inside = range(np.searchsorted(words[:, 1], entity[0], "right"), np.searchsorted(words[:, 0], entity[1]))
         if any(tags[index] != OUTSIDE for index in inside):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hf_distill.arguments import DistillationArguments
-from hf_distill.classes import class_order
+from hf_distill.classes import are_placeholders, class_order
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import Head
 from hf_distill.images import pixel_settings
@@ -59,6 +59,8 @@ class Teachers(Ensemble):
         cache_folder = Path(args.teacher_cache_dir or Path(args.output_dir or ".", CACHE_FOLDER)).expanduser()
         open_store = partial(RowStore, cache_folder, max_bytes=int(args.teacher_cache_max_gb * 1e9), in_use=set())
 
+        # A student that does not name its classes has those of the first teacher that does.
+        named = [names for names in map(task.classes, (student[0], *models)) if names and not are_placeholders(names)]
         members = []
         for index, teacher in enumerate(zip(models, processors)):
             model = teacher[0]
@@ -79,8 +81,8 @@ class Teachers(Ensemble):
             view = VIEWS[task.main_input](f"{TEACHER_PREFIX}{index}.", *sides, examples, task, args)
             if view.columns:
                 self.own_views.append(view)
-            # A module that names no classes has those of the first teacher.
-            order = class_order(task.classes(student[0]) or task.classes(models[0]), task.classes(model))
+            class_order(task.classes(student[0]), task.classes(model))
+            order = class_order(next(iter(named), None), task.classes(model))
             members.append(AdaptedTeacher(source, task, view, input_names(model), order))
         super().__init__(members, weights, lambda outputs, shares: task.mix(outputs, shares, objective.temperature))
 
@@ -102,7 +104,7 @@ def _weights(given: Sequence[float] | None, count: int) -> list[float]:
 
 
 def _view_of_images(prefix: str, student: tuple[Any, Any], teacher: tuple[Any, Any], *_: Any) -> View:
-    if student[1] is None or teacher[1] is None:
+    if student[1] is None or teacher[1] is None or student[1].to_dict() == teacher[1].to_dict():
         return View()
     ours, theirs = pixel_settings(student[1]), pixel_settings(teacher[1])
     return View() if ours == theirs else OwnPixels(prefix, Pixels(ours), Pixels(theirs))

@@ -115,7 +115,7 @@ class _Padding:
         # By position, not by mask: a device would have to tell the host how many tokens a mask picks.
         positions = on_device(mask.flatten().nonzero().squeeze(1), rows[0].device)
         padded = rows[0].new_zeros(mask.numel(), *rows[0].shape[1:]).index_copy_(0, positions, torch.cat(rows))
-        return padded.unflatten(0, mask.shape).float()
+        return padded.view(*mask.shape, *padded.shape[1:]).float()
 
     def _mask(self, name: str, row: Tensor) -> Tensor | None:
         return self.outputs if name in self.task.output_names else self.tokens if row.ndim == 2 else None

@@ -33,11 +33,12 @@ def find_text_columns(examples: Sequence[Example], tokenizer: Any) -> tuple[str,
     if not rows or "input_ids" not in rows[0]:
         return ()
     if OFFSETS in rows[0]:  # these may be windows, which no whole text is tokenized to
-        for columns in USUAL_COLUMNS:
-            if all(isinstance(rows[0].get(name), str) for name in columns):
-                return columns
+        for usual in USUAL_COLUMNS:
+            if all(isinstance(rows[0].get(name), str) for name in usual):
+                return usual
     texts = [name for name, value in rows[0].items() if isinstance(value, str)]
-    words = [name for name, value in rows[0].items() if _is_words(value)]
+    takes_words = getattr(tokenizer, "add_prefix_space", True) or "Ġ" not in tokenizer.get_vocab()  # as RoBERTa's
+    words = [name for name, value in rows[0].items() if takes_words and _is_words(value)]
     ids = [_real(row, "input_ids") for row in rows]
     for columns in (*permutations(texts + words, 1), *permutations(texts, 2)):
         if all(_encode(row, columns, tokenizer, len(own))["input_ids"] == own for row, own in zip(rows, ids)):
@@ -67,8 +68,8 @@ def as_tokenized(row: Example, columns: Sequence[str], tokenizer: Any, length: i
 
 
 def _window(texts: list[str], ids: Sequence[int], given: Sequence[Any], special: set[int]) -> Tokenized:
-    """Special tokens part the texts, of which the teacher gets what the window covers. The last run is the last text."""
-    offsets = [tuple(each or (0, 0)) for each in given]
+    """Special tokens part the texts, the last of which is always there. The teacher gets what the window covers."""
+    offsets = [(0, 0) if each is None else (each[0], each[1]) for each in given]
     is_text = [each is not None and (token not in special or each[0] < each[1]) for token, each in zip(ids, given)]
     runs = [list(run) for in_text, run in groupby(range(len(ids)), is_text.__getitem__) if in_text]
     segments: list[int | None] = [None] * len(ids)

@@ -89,8 +89,8 @@ class OwnTokens(View):
                     backward[row][:, own] = _placed(align_tokens(teacher, student), places)
                 elif self.must_align:
                     raise DistillError(
-                        f"A row's tokens are not those of its text ({texts[row][-1][:40]!r}...), so the teacher's cannot "
-                        f"be aligned with them. If it is a window of a longer text, keep its `{OFFSETS}`."
+                        f"A row's tokens are not those of its text ({texts[row][-1][:40]!r}...), so the teacher's "
+                        f"cannot be aligned with them. If it is a window of a longer text, keep its `{OFFSETS}`."
                     )
         return {self.prefix + name: tensor for name, tensor in tensors.items()}
 
@@ -108,6 +108,11 @@ class OwnTokens(View):
             raise DistillError(
                 "The tokens of two tokenizers are aligned by character offsets, which only fast tokenizers give. "
                 "Load both with use_fast=True, or set hidden_weight=0."
+            )
+        if (tokens := batch[self.prefix + FORWARD]).is_cpu and len(tokens) > 1 and (tokens == UNALIGNED).all():
+            raise DistillError(
+                f"No row's tokens are those of its text in {self.texts[0]!r}, so no hidden state can be aligned. "
+                "Keep the text as it was tokenized, or use no term on features."
             )
         return Alignment(*on_device([batch[self.prefix + name] for name in (FORWARD, BACKWARD)], device))
 

@@ -116,8 +116,8 @@ class LossContext:
         is_text = "input_ids" in self.batch
         if is_text and ours[0].ndim != theirs[0].ndim:
             raise DistillError(
-                f"layer_map pairs {link.student_layer!r} with {link.teacher_layer!r}, but only one of them has a vector "
-                "for each token. Pair two that have, or two that have one for each example."
+                f"layer_map pairs {link.student_layer!r} with {link.teacher_layer!r}, but only one of them has a "
+                "vector for each token. Pair two that have, or two that have one for each example."
             )
         student, teacher = zip(*map(side_by_side, ours, theirs))
         by_token = is_text and ours[0].ndim == 3

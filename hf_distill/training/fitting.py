@@ -1,7 +1,7 @@
 """All that depends on the student, which `model_init` replaces, or on settings that a search sets."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,6 +38,8 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
     _examples: list[Any]
     _signature_columns: Any
     _fitted_to: object = None
+    _adopted: Sequence[Tensor] = ()
+    """What the task has added to the student."""
 
     def student_outputs(self, model: nn.Module, batch: Batch, **options: Any) -> Any:
         raise NotImplementedError
@@ -61,7 +63,9 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
         self.input_names, self.wanted, self.projectors = input_names(student), set(self.task.output_names), None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.args.seed)
+            given = set(student.parameters())
             self.task.adopt(self.task.load(student), self.teachers.models)
+            self._adopted = [*self._adopted, *(each for each in student.parameters() if each not in given)]
             if losses:
                 layer_map = self.args.layer_map or "uniform"
                 self.projectors, features = map_features(student, self.teachers, layer_map, losses, self._probe)
@@ -88,12 +92,13 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
         return ours, self.teacher_outputs(batch).only(wanted)
 
     def _attach_projectors(self) -> None:
-        if self.projectors is None:
-            return
-        self.projectors.attach(self.model)
-        if self.optimizer is not None:  # built by the user, before the projectors were there
+        added = list(self._adopted)
+        if self.projectors is not None:
+            self.projectors.attach(self.model)
+            added += self.projectors.parameters()
+        if self.optimizer is not None:  # built by the user, before these were there
             known = {each for group in self.optimizer.param_groups for each in group["params"]}
-            self.optimizer.param_groups[0]["params"] += [p for p in self.projectors.parameters() if p not in known]
+            self.optimizer.param_groups[0]["params"] += [each for each in added if each not in known]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self.fit_to_student()

@@ -18,9 +18,7 @@ from hf_distill.tasks.base.training import LABEL_COLUMNS
 ROWS_AT_A_TIME = 10_000
 
 
-def check_dataset_labels(
-    dataset: Any, examples: Sequence[Any], student: Any, teachers: Sequence[Any], task: Task, needs_labels: bool
-) -> None:
+def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], task: Task, needs_labels: bool) -> None:
     """Check the whole column before the first step. Other kinds of data set are checked batch by batch."""
     if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
         return
@@ -30,7 +28,7 @@ def check_dataset_labels(
         if needs_labels:
             raise DistillError(
                 f"The loss uses gold labels alone, but no column is named {names[len(names) > 1]!r} "
-                f"({listed(dataset.column_names)}). Rename the column of labels, or give a teacher and an alpha above 0."
+                f"({listed(dataset.column_names)}). Rename the labels' column, or give a teacher and an alpha above 0."
             )
         return
     for rows in dataset.with_format("arrow", [column]).iter(ROWS_AT_A_TIME):
@@ -49,7 +47,6 @@ def check_dataset_labels(
         return
     # A student with placeholders takes the teacher's classes by position, so then those are the ones to agree with.
     named = [names for names in map(class_names, (student, *teachers)) if names and not are_placeholders(names)]
-    task.check_dataset(examples, dataset.features, named[0] if named else ())
     in_data = getattr(getattr(dataset.features[column], "feature", dataset.features[column]), "names", None)
     if in_data and named and any(found not in (None, i) for i, found in enumerate(find_classes(in_data, named[0]))):
         raise DistillError(

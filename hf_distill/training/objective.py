@@ -81,7 +81,8 @@ class Objective:
         return self.args.schedule if isinstance(self.args.schedule, dict) else {}
 
     def _now(self, name: str, otherwise: float) -> float:
-        return float(np.interp(self.progress(), *zip(*self._schedule[name]))) if name in self._schedule else otherwise
+        shares, values = zip(*self._schedule.get(name, [(0, otherwise)]))
+        return float(np.interp(self.progress(), shares, values))
 
     def _ever(self, name: str, otherwise: float) -> list[float]:
         return [value for _, value in self._schedule.get(name, [(0, otherwise)])]

@@ -25,7 +25,7 @@ def choose_task(
     if name is not None:
         return task_named(name)
     deciding = [student, *teachers] if isinstance(student, nn.Module) else [*teachers] or [student]
-    heads, example = [ANY if model is None else Head.of(model) for model in deciding], next(iter(examples), {})
+    heads, example = [ANY if model is None else Head.of(model) for model in deciding], examples[0] if examples else {}
     task = task_of(heads, example, "student" if deciding[0] is student else "teacher")
     if task.learns_without_labels and not task.suits_example(example) and not isinstance(deciding[0], nn.Module):
         return task_of([replace(ANY, main_input=heads[0].main_input)], example)

@@ -59,6 +59,8 @@ class TeachingTrainer(FittingTrainer):
         check_collator(data_collator)
         self._examples = examples = first_examples(train_dataset)
         self.task = task = choose_task(args.task, model, as_list(teacher_model), examples)
+        for example in examples:
+            task.check_example(example)
         teachers = list(map(task.load, as_list(teacher_model)))
         if model is not None:
             if processing_class is None and not isinstance(model, nn.Module):
@@ -104,7 +106,7 @@ class TeachingTrainer(FittingTrainer):
         self._past_first_step = not teachers
         self.fit_to_student()
         labels_alone = self.objective.weights().keys() == {"hard"} and not (teachers and self.terms)
-        check_dataset_labels(train_dataset, examples, self.model, teachers, task, labels_alone and not varies)
+        check_dataset_labels(train_dataset, self.model, teachers, task, labels_alone and not varies)
         self.class_weights = None
         if args.class_weights is not None:
             weights = class_weights(args.class_weights, train_dataset, task.classes(self.model))
@@ -182,6 +184,8 @@ class TeachingTrainer(FittingTrainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if self._past_first_step:
             return super().training_step(model, inputs, num_items_in_batch)
+        if (classes := self.task.classes(self.shortcuts.model)) and all(name in inputs for name in self.label_names):
+            self.task.check_teacher(self.teacher_outputs(inputs), inputs, classes)
         with watching(self.teachers.models) as called:
             loss = super().training_step(model, inputs, num_items_in_batch)
         if not (called or self._past_first_step):

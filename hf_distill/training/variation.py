@@ -16,10 +16,15 @@ from hf_distill.tasks.base.training import Example
 
 class Epoch(TrainerCallback):
     def __init__(self) -> None:
-        self.number = torch.zeros((), dtype=torch.long).share_memory_()  # a loader's workers may outlive an epoch
+        self.number: Any = torch.zeros((), dtype=torch.long)
+        self.number.share_memory_()  # a loader's workers may outlive an epoch
+
+    def on_train_begin(self, *_args: Any, **_kwargs: Any) -> None:
+        self.number.fill_(-1)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_kwargs: Any) -> None:
-        self.number.fill_(int(state.epoch or 0))
+        # For a stream, the Trainer's own count falls behind the passes.
+        self.number.fill_(max(int(state.epoch or 0), int(self.number) + 1))
 
 
 @dataclass

@@ -71,13 +71,13 @@ def load_metric(metric: Any, task: Task, classes: int, criterion: str | None = N
         return None
     if not task.takes_metric:
         raise DistillError(f"The task {task.name} is scored by {listed(task.metrics)} alone. Drop --metric.")
-    labels = list(range(classes)) if task.has_classes else [0.0, 0.5, 1.0]
+    labels, scored = (list(range(classes)), f"{classes} classes") if task.has_classes else ([0.0, 0.5, 1.0], "numbers")
     try:
         loaded = import_module("evaluate").load(metric) if isinstance(metric, str) else metric
         loaded.compute(predictions=labels, references=labels)
     except Exception as error:  # a metric is the user's code, and may raise anything
         raise DistillError(
-            f"The metric {getattr(metric, 'name', metric)!r} cannot score {f'{classes} classes' if task.has_classes else 'numbers'}: "
+            f"The metric {getattr(metric, 'name', metric)!r} cannot score {scored}: "
             f"{first_line(error)} A name needs `pip install evaluate`, and the Hub or a local script. "
             f"The built-in {listed(task.metrics)} need neither."
         ) from error

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ from hf_distill.training.objective import Objective
 from hf_distill.workflows.loading import Loaded, load, load_metric
 from hf_distill.workflows.reading import check_gates, describe_labels, match_labels, read_data, read_unfamiliar
 from hf_distill.workflows.run import Run
+
+NOTHING_TO_LEARN_FROM = (
+    "The teacher has no trained head, and the training rows have no labels to fine-tune it on. "
+    "Name the labels with --label_column, or use a fine-tuned teacher."
+)
 
 
 @dataclass
@@ -77,12 +83,6 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any, student_tokenizer: 
     return Job(task, teacher, student, classes, splits, unfamiliar, metric, data, contents)
 
 
-NOTHING_TO_LEARN_FROM = (
-    "The teacher has no trained head, and the training rows have no labels to fine-tune it on. "
-    "Name the labels with --label_column, or use a fine-tuned teacher."
-)
-
-
 def _load_models(run: Run, task: Task, corpus: Corpus, *processors: Any) -> tuple[Loaded, Loaded | None]:
     settings = run.settings
     set_seed(run.args.seed)  # loading initialises a head that the checkpoint lacks
@@ -115,11 +115,9 @@ def _load_models(run: Run, task: Task, corpus: Corpus, *processors: Any) -> tupl
 
 def _arranged(splits: Splits, teacher: Loaded, classes: Classes, max_length: int | None) -> Splits:
     decoder = teacher.predictor(classes.names, max_length).decoder
-    parts = {name: getattr(splits, name) for name in ("train", "validation", "test")}
-    return replace(
-        splits,
-        **{n: teacher.task.arranged(rows, decoder, teacher.processor, n != "train") for n, rows in parts.items()},
-    )
+    arranged = partial(teacher.task.arranged, decoder=decoder, processor=teacher.processor)
+    validation, test = (arranged(rows, scored=True) for rows in (splits.validation, splits.test))
+    return replace(splits, train=arranged(splits.train, scored=False), validation=validation, test=test)
 
 
 def _with_new_head(loaded: Loaded, classes: Classes, seed: int) -> Any:

@@ -68,7 +68,8 @@ def describe_labels(split: str, rows: Rows, classes: Classes) -> str:
         return f"{split} rows: {len(rows) - unlabelled:,} with labels, {unlabelled:,} without."
     counts = np.bincount(rows.labels[rows.labelled], minlength=len(classes.names))
     sizes = ", ".join(f"{name} {count:,}" for name, count in zip(classes.names, counts))
-    return f"{split} rows by class: {textwrap.shorten(sizes, 400)}{f'; {unlabelled:,} without a label' if unlabelled else ''}."
+    rest = f"; {unlabelled:,} without a label" if unlabelled else ""
+    return f"{split} rows by class: {textwrap.shorten(sizes, 400)}{rest}."
 
 
 def check_gates(settings: JobSettings, test: Rows) -> None:
@@ -116,6 +117,7 @@ def _match_classes(
     in_training = None if teacher.trained else corpus.label_counts("train")
     declared, of_student = settings.class_names or corpus.class_names, student.classes if student else None
     classes = resolve_classes(corpus.label_counts(), declared, teacher.classes, of_student, in_training)
+    teacher.task.check_classes(classes.names)
     for merge in classes.merges():
         say(f"Read the labels {merge}.")
     renumbered = partial(teacher.task.renumbered, numbers=[classes.numbers[each] for each in corpus.spellings])

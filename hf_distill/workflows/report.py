@@ -55,6 +55,8 @@ def make_report(
         key: each.predictor(classes, comparison.max_length or recorded_length(record))
         for key, (each, record) in comparison.models.items()
     }
+    for key, (_, record) in comparison.models.items():
+        predictors[key].decoder.keep_tuning(record.get("serving", {}))
     contenders = [in_pytorch(key, predictor, classes, device) for key, predictor in predictors.items()]
     task = predictors["student"].task
     if comparison.validation is not None:  # each gets its best thresholds, on the rows that gave the export its own

@@ -7,6 +7,8 @@ from hf_distill.serving.decoders.entities import EntityDecoder
 from hf_distill.serving.decoders.masks import MaskDecoder
 from hf_distill.serving.decoders.scores import RankDecoder, ScoreDecoder, VectorDecoder
 
+__all__ = ["DECODERS", "Decoder"]
+
 DECODERS: dict[str, type[Decoder]] = {
     "text-classification": ClassDecoder,
     "multi-label": LabelsDecoder,

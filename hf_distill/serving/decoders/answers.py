@@ -29,7 +29,7 @@ class AnswerDecoder(Decoder):
 
     reads = "questions"
     output_names = ("start_logits", "end_logits")
-    in_windows = True
+    in_windows, tuned = True, ("null_margin",)
     inputs_at_a_time = 512
 
     def accept(self, value: Any) -> Input:

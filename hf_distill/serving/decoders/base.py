@@ -28,6 +28,8 @@ class Decoder(ABC):
     output_names: ClassVar[tuple[str, ...]] = ("logits",)
     in_windows: ClassVar[bool] = False
     """Whether a long text is read to its end, and not cut."""
+    tuned: ClassVar[tuple[str, ...]] = ()
+    """The settings that validation data chooses."""
     minds_pairs: ClassVar[bool] = False
     """Whether a model is for single texts or for pairs, as its training data was."""
     inputs_at_a_time: ClassVar[int] = 2048
@@ -40,6 +42,10 @@ class Decoder(ABC):
 
     def make_feeder(self, tokenizer: str | None) -> Any:
         return Tokens(str(tokenizer), self.settings, whole=self.in_windows)
+
+    def keep_tuning(self, earlier: Mapping[str, Any]) -> None:
+        """Take over what was chosen for an earlier export of the same weights."""
+        self.settings |= {name: earlier[name] for name in self.tuned if name in earlier}
 
     def accept(self, value: Any) -> Input:
         """A user's input, checked."""
@@ -87,7 +93,9 @@ class Decoder(ABC):
 
 def strings(value: Any, keys: Sequence[str], counts: Sequence[int] | None, wanted: str) -> tuple[str, ...]:
     """A text, a list of texts, or a dict of them under `keys`, as a tuple."""
-    texts = [value] if isinstance(value, str) else list(map(value.get, keys)) if isinstance(value, Mapping) else value
+    texts: Any = (
+        [value] if isinstance(value, str) else list(map(value.get, keys)) if isinstance(value, Mapping) else value
+    )
     is_list = isinstance(texts, Sequence) and (counts is None or len(texts) in counts)
     if not (is_list and all(isinstance(text, str) for text in texts)):
         raise DistillError(f"Cannot read {repr(value)[:80]}. Give {wanted}.")

@@ -45,6 +45,8 @@ class ClassDecoder(Decoder):
 class LabelsDecoder(ClassDecoder):
     """The best answer is every label whose probability reaches its threshold."""
 
+    tuned = ("thresholds",)
+
     def probabilities(self, logits: Array) -> Array:
         return np.exp(-np.logaddexp(0, -logits))
 

@@ -26,15 +26,14 @@ class MaskDecoder(Decoder):
         self.mask, self.mask_id = settings["mask_token"], settings["mask_token_id"]
 
     def accept(self, value: Any) -> Input:
-        (text,) = strings(value, ["text"], [1], f"a text with {self.mask} in it")
-        if self.mask not in text:
-            raise DistillError(f"The text {text[:60]!r} has no {self.mask}. Put one where a token is to be guessed.")
-        return text
+        return strings(value, ["text"], [1], f"a text with {self.mask} in it")[0]
 
     def samples(self) -> Sequence[Input]:
         return [f"{self.mask} {text}" for text in SAMPLE_TEXTS]
 
     def outputs(self, inputs: Sequence[Any], run: Run) -> Any:
+        if bare := [text for text in inputs if self.mask not in text]:
+            raise DistillError(f"The text {bare[0][:60]!r} has no {self.mask}. Put one where a token is to be guessed.")
         return run(self.feeder.encode(inputs))
 
     def by_row(self, outputs: Sequence[Array], rows: Sequence[Any]) -> Iterable[Array]:

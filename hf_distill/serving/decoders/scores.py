@@ -65,7 +65,7 @@ class RankDecoder(Decoder):
 
     def cells(self, answer: Any) -> list[Any]:
         cells = [[each[key] for each in answer] for key in ("corpus_id", "score")]
-        return [None, cells[1][0]] if len(answer) == 1 else cells
+        return [each[0] for each in cells] if len(answer) == 1 else cells
 
 
 class VectorDecoder(Decoder):

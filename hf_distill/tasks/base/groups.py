@@ -59,7 +59,7 @@ class GroupCollator:
         rows = [{name: row[name] for name in TOKEN_COLUMNS if name in row} for row in model_rows(examples)]
         sizes = [len(example["input_ids"]) if is_group(example) else 1 for example in examples]
         batch = {**self.tokenizer.pad(rows, return_tensors="pt")}
-        batch[MEMBERS] = pad_sequence(list(torch.arange(len(rows)).split(sizes)), True, -1)
+        batch[MEMBERS] = pad_sequence(list(torch.split(torch.arange(len(rows)), sizes)), True, -1)
         if any(name in examples[0] for name in LABEL_COLUMNS):
             labels = [torch.tensor(label_of(example), dtype=torch.float32) for example in examples]
             batch["labels"] = pad_sequence(labels, True, NO_LABEL) if labels[0].ndim else torch.stack(labels)

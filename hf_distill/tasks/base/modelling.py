@@ -121,8 +121,8 @@ class Modelled(ABC):
         return {name: outputs[name] for name in self.output_names}
 
     def named(self, outputs: Any) -> Any:
-        """A user's module may return one bare tensor, which arrives here as `logits`."""
-        return outputs
+        """A user's module may return one bare tensor, which arrives here as `logits`. A lone score may be squeezed."""
+        return {**outputs, "logits": outputs["logits"][:, None]} if outputs["logits"].ndim == 1 else outputs
 
     def checked_batches(self, decoder: Decoder) -> Sequence[Sequence[Any]]:
         """Built-in inputs, on which an export must match PyTorch."""

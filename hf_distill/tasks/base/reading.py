@@ -50,6 +50,9 @@ class Read(Modelled):
     def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
         """`labels` has an empty name for a column that this table lacks."""
 
+    def check_classes(self, classes: Sequence[str]) -> None:
+        """Refuse names that the scores cannot make sense of."""
+
     def renumbered(self, label: Any, numbers: Sequence[int]) -> Any:
         """A gold label or an answer, with class i as class `numbers[i]`."""
         return label

@@ -48,6 +48,8 @@ class Trained(Modelled):
     """Those on features that it cannot take."""
     example_columns: ClassVar[tuple[str, ...]] = ("input_ids",)
     """What its collator reads, whether or not a model's `forward` names it."""
+    telling_keys: ClassVar[tuple[str, ...]] = ()
+    """What no other task's examples have."""
     own_keys: ClassVar[tuple[str, ...]] = ()
     """What its collator adds to a batch for the loss alone."""
     derived_keys: ClassVar[tuple[str, ...]] = ()
@@ -71,8 +73,11 @@ class Trained(Modelled):
     def varied(self, example: Example, random: np.random.Generator, processor: Any, training: bool) -> Example:
         return example
 
-    def check_dataset(self, examples: Sequence[Example], features: Mapping[str, Any], classes: Sequence[str]) -> None:
-        """Refuse data that would train without complaint and teach the wrong thing."""
+    def check_example(self, example: Example) -> None:
+        """Refuse data that would train without complaint and teach nothing."""
+
+    def check_teacher(self, teacher: Outputs, batch: Batch, classes: Sequence[str]) -> None:
+        """Refuse a first batch whose labels the teacher contradicts. It runs only if its outputs are read."""
 
     @abstractmethod
     def check_labels(self, labels: Tensor, model: Any) -> None:

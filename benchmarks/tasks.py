@@ -1,0 +1,106 @@
+"""Each task's training beside TextBrewer or sentence-transformers, and its serving beside Optimum.
+
+    python -m benchmarks.tasks subsets --multi_label_teacher teachers/go_emotions
+
+The peers are used as their documentation uses them. It needs the Optimum stack, with the `peers` extra.
+"""
+
+import argparse
+import os
+import runpy
+import time
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import tasks_sides as peers
+from benchmarks.measuring import machine, show
+from hf_distill import Predictor, export_onnx
+from hf_distill.console import quiet_libraries
+from hf_distill.hardware import tuned_process, usable_cores
+from hf_distill.serving.timing import time_calls
+from hf_distill.workflows.preparation import Job, prepare
+from hf_distill.workflows.run import Run
+from hf_distill.workflows.stages import build_student, make_trainer
+
+EPOCHS, SERVED = 3, 64
+# recipe: (training rows, the peer that documents the task)
+RECIPES: dict[str, tuple[int, Callable[..., None] | None]] = {
+    "entities": (256, peers.textbrewer),
+    "question_answering": (32, peers.textbrewer),
+    "regression": (256, peers.textbrewer),
+    "embeddings": (512, peers.sentence_transformers),
+    "reranking": (32, peers.cross_encoder),
+    "multi_label": (32, None),
+    "masked_lm": (32, None),
+}
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def train(run: Run, job: Job, folder: Path) -> None:
+    with tuned_process():
+        trainer = make_trainer(job, job.splits.train, build_student(run, job), job.teacher, run.args, "")
+        trainer.train()
+        trainer.save_model(folder)
+
+
+def compare(name: str, given: dict[str, Any], folder: Path) -> list[str]:
+    """From the loaded teacher to the saved student, and then from the input to the answer."""
+    (rows, peer), student = RECIPES[name], folder / "student"
+    run = Run(given | {"output_dir": folder, "num_train_epochs": EPOCHS, "eval_strategy": "no", "save_strategy": "no"})
+    with run.folder.occupied() as scratch:
+        job = prepare(run, scratch, None, None)
+        job.splits = replace(job.splits, train=job.splits.train.sample(rows))
+        theirs = (
+            seconds(partial(peer, job, run.settings.student_layers, run.args.train_batch_size, EPOCHS, folder))
+            if peer
+            else 0
+        )
+        ours = seconds(partial(train, run, job, student))
+        inputs = job.splits.test.sample(SERVED, characters=20_000).inputs()
+    training = [peer.__name__, f"{ours:.1f}", f"{theirs / ours:.2f}x"] if peer else ["-"] * 3
+
+    predictor = Predictor.from_pretrained(export_onnx(student), threads=usable_cores())
+    inputs = list(predictor.decoder.flattened(inputs))[:SERVED]
+    serving = []
+    sides = predictor, peers.optimum(student, job.task, folder / "optimum")
+    for size, calls in ((1, 40), (len(inputs), 2)):
+        first, second = (time_calls(side, inputs, size, calls, seconds=3).texts_per_second for side in sides)
+        serving += [f"{first:.0f}", f"{first / second:.2f}x"]
+    return [job.task.name, *training, *serving]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subsets", type=Path, help="What `benchmarks.subsets` wrote.")
+    parser.add_argument("--multi_label_teacher", required=True, help="What `benchmarks.teachers go_emotions` wrote.")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    flags = parser.parse_args()
+
+    rows = [["Task", "Peer", "Our training (s)", "Ratio", "One at a time (/s)", "Ratio", "In bulk (/s)", "Ratio"]]
+    for name in flags.recipes:
+        given = runpy.run_path(f"recipes/{name}.py")["DEFAULTS"] | {"data": flags.subsets / name}
+        given |= {"teacher": flags.multi_label_teacher} if name == "multi_label" else {}
+        with (
+            TemporaryDirectory() as folder,
+            open(os.devnull, "w") as nowhere,
+            redirect_stdout(nowhere),
+            redirect_stderr(nowhere),
+        ):
+            rows.append(compare(name, given, Path(folder)))
+        print(*rows[-1], flush=True)
+    show(f"Each ratio is our speed over the peer's, on {machine()}", rows)
+
+
+if __name__ == "__main__":
+    with quiet_libraries():
+        main()
