@@ -77,7 +77,7 @@ class DistillationTrainer(TeachingTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        weights = self.objective.weights()  # alpha, 1 - alpha and hidden_weight, as scheduled
+        weights = self.loss_plan.weights()  # alpha, 1 - alpha and hidden_weight, as scheduled
         context = self.run_models(model, inputs, mapped=True, hidden_states=self._subclass_may_read(HIDDEN))
         terms = TermMeans(self._term, context.masks, divisors=num_items_in_batch)
 
@@ -88,12 +88,12 @@ class DistillationTrainer(TeachingTrainer):
                 terms.add("hard", self.hard_loss(context))
             if "hidden" in weights:
                 terms.add("hidden", self.hidden_loss(context))
-            for name in self.objective.named:
+            for name in self.loss_plan.named:
                 terms.add(name, self.named_loss(name, context))
             extras = self.extra_losses(context)
             for name, values in extras.items():
                 terms.add(name, values)
-        weights |= self.objective.extra_weights({name: self._term(name).weight for name in extras})
+        weights |= self.loss_plan.extra_weights({name: self._term(name).weight for name in extras})
         weights = self.balance.balanced(weights)
         loss = sum(weights[name] * mean for name, mean in terms.by_name.items())
 
@@ -126,8 +126,8 @@ class DistillationTrainer(TeachingTrainer):
         return not (own_loss or self._subclass_may_read(HIDDEN))
 
     def _term(self, name: str) -> Term:
-        units: dict[str, Unit] = dict.fromkeys(("soft", *self.objective.named), self.task.soft_unit)
-        units |= {each: FEATURE_LOSSES[each].unit for each in self.objective.named if each in FEATURE_LOSSES}
+        units: dict[str, Unit] = dict.fromkeys(("soft", *self.loss_plan.named), self.task.soft_unit)
+        units |= {each: FEATURE_LOSSES[each].unit for each in self.loss_plan.named if each in FEATURE_LOSSES}
         units |= {"hard": "label", "hidden": FEATURE_LOSSES[self.args.hidden_loss].unit}
         return self.terms.get(name) or Term(units.get(name, "example"))
 

@@ -152,7 +152,7 @@ def test_a_hub_model_with_an_overridden_tokenizer_and_weights_past_the_single_fi
 
 def test_a_folder_without_a_head_or_a_tokenizer_is_refused():
     with pytest.raises(DistillError, match="predictions are random"):
-        export_onnx(tiny.save(tiny.model().base_model, "body"))
+        export_onnx(tiny.save(tiny.model().base_model, "body"), task="text-classification")
     tiny.model().save_pretrained("bare")
     with pytest.raises(DistillError, match="no fast tokenizer"):
         export_onnx("bare")

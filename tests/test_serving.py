@@ -82,7 +82,7 @@ def test_empty_and_wrong_inputs(exported):
     assert predictor([]) == []
     assert len(predictor(["", " "])) == 2
     for inputs in ([None], [3], [("a", "b", "c")], {"sentence": "a"}):
-        with pytest.raises(DistillError, match="Cannot classify"):
+        with pytest.raises(DistillError, match="Cannot read"):
             predictor(inputs)
     with pytest.raises(DistillError, match="top_k is 0"):
         predictor("a", top_k=0)

@@ -11,7 +11,7 @@ from tests import tiny
 
 
 def seen_by_the_loss(trainer):
-    return trainer.run_models(trainer.model, tiny.first_batch(trainer), hidden_states=True).teacher
+    return trainer.run_models(trainer.model, tiny.first_batch(trainer), mapped=True, hidden_states=True).teacher
 
 
 def run_alone(teacher, tokenizer, data, **options):
@@ -190,7 +190,7 @@ def test_hidden_states_of_another_tokenizer_are_compared_on_aligned_tokens():
     teacher, student = tiny.teacher(width=16), tiny.model()
     theirs = teacher(**spelling_tokenizer()(text, return_tensors="pt"), output_hidden_states=True).hidden_states[4]
     ours = student(**tiny.tokenizer()(text, return_tensors="pt"), output_hidden_states=True).hidden_states[2]
-    expected = (ours - theirs[:, [0, 4, 5, 6, 7]]).square().mean().item()
+    expected = (ours - theirs[:, [0, 1, 5, 6, 7]]).square().mean().item()
     trainer = tiny.trained(
         teacher_model=teacher,
         teacher_processing_class=spelling_tokenizer(),

@@ -1,6 +1,7 @@
 """Export by `torch.onnx` and quantization by ONNX Runtime, for a graph that is no stock model's."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import onnx_ir as ir
 import torch
 from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS, free_axes
 from hf_distill.inference import TorchPredictor
@@ -24,7 +26,20 @@ class _Served(nn.Module):
         return self.source.task.served(self.model, inputs, self.source.decoder.settings)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.named(dict(zip(self.names, inputs))).values())
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                if isinstance(module, nn.RNNBase):
+                    hooks.enter_context(module.register_forward_hook(_unpack_too))
+            return tuple(self.named(dict(zip(self.names, inputs))).values())
+
+
+def _unpack_too(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    """The exporter fails on a packed sequence that is never unpacked, as when only the last state is read."""
+    states, last = output
+    if not isinstance(states, PackedSequence):
+        return output
+    nothing = 0 * pad_packed_sequence(states)[0][0, 0, 0]
+    return states, (last[0] + nothing, *last[1:]) if isinstance(last, tuple) else last + nothing
 
 
 def export(source: TorchPredictor, sample: dict[str, Tensor], folder: Path) -> ir.Model:

@@ -39,13 +39,13 @@ class Teachers(Ensemble):
         student: tuple[Any, Any],
         examples: Sequence[Example],
         task: Task,
-        objective: Any,
+        plan: Any,
         dtype: torch.dtype,
         shortcuts: bool,
         cached: bool,
     ) -> None:
-        """`student` is the model and its processor. `objective` has the `args`, and the `temperature` at each step."""
-        args = objective.args
+        """`student` is the model and its processor. `plan` has the `args`, and the `temperature` at each step."""
+        args = plan.args
         processors = as_list(processors) if isinstance(processors, list | tuple) else [processors] * len(models)
         if len(processors) != len(models):
             raise DistillError(
@@ -84,7 +84,7 @@ class Teachers(Ensemble):
             class_order(task.classes(student[0]), task.classes(model))
             order = class_order(next(iter(named), None), task.classes(model))
             members.append(AdaptedTeacher(source, task, view, input_names(model), order))
-        super().__init__(members, weights, lambda outputs, shares: task.mix(outputs, shares, objective.temperature))
+        super().__init__(members, weights, lambda outputs, shares: task.mix(outputs, shares, plan.temperature))
 
     def columns(self) -> list[str]:
         """The columns of the data set that a teacher reads."""

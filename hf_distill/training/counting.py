@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from hf_distill.data.sampler import SimilarLengthSampler
 from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch, Task, Unit
-from hf_distill.training.objective import Balance
+from hf_distill.training.loss_plan import Balance
 from hf_distill.training.terms import UNITS, FiniteCheck
 from hf_distill.training.transfer import Transfer
 

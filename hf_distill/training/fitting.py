@@ -20,8 +20,8 @@ from hf_distill.shortcuts import Shortcuts
 from hf_distill.tasks.base import Batch
 from hf_distill.teachers.assemble import Teachers
 from hf_distill.training.counting import CountingTrainer
+from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.mapping import map_features
-from hf_distill.training.objective import Objective
 from hf_distill.training.publishing import PublishingTrainer
 from hf_distill.training.terms import Term
 
@@ -31,7 +31,7 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class FittingTrainer(PublishingTrainer, CountingTrainer):
     args: DistillationArguments
     teachers: Teachers
-    objective: Objective
+    loss_plan: LossPlan
     projectors: Projectors | None = None
     terms: ClassVar[Mapping[str, Term]] = {}
     """A subclass's declarations, by the term's name: "soft", "hard", "hidden" or a key of `extra_losses`."""
@@ -49,9 +49,9 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
 
     def fit_to_student(self) -> None:
         self.starting_args = copy.copy(self.args)  # what is recorded, though a callback may go on to change them
-        self.objective.args = self.args
+        self.loss_plan.args = self.args
         student: Any = self.accelerator.unwrap_model(self.model)
-        losses = self.objective.on_features
+        losses = self.loss_plan.on_features
         if self.teachers.models and any(HIDDEN in (term.reads or ()) for term in self.terms.values()):
             losses.append(FEATURE_LOSSES["hidden_mse"])  # it reads what `layer_pairs` holds
         self.shortcuts = Shortcuts(student)

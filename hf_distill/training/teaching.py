@@ -28,7 +28,7 @@ from hf_distill.training.context import LossContext, TeacherOutputs
 from hf_distill.training.counting import REAL_ROWS
 from hf_distill.training.fitting import PRECISIONS, FittingTrainer
 from hf_distill.training.guards import check_collator, check_dataset_labels, watching
-from hf_distill.training.objective import Objective
+from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.prefill import Prefill
 from hf_distill.training.setup import choose_task, first_examples, load_student
 from hf_distill.training.variation import Epoch, VaryingCollator
@@ -76,8 +76,8 @@ class TeachingTrainer(FittingTrainer):
             raise DistillError(f"label_names is {args.label_names}. Drop it, and name the labels {task.label_names}.")
         self.label_names = list(task.label_names)
         self.provenance = {}
-        self.objective = Objective(args, bool(teachers), lambda: self.state.global_step / max(self.state.max_steps, 1))
-        self.objective.check(task)
+        self.loss_plan = LossPlan(args, bool(teachers), lambda: self.state.global_step / max(self.state.max_steps, 1))
+        self.loss_plan.check(task)
 
         varies = task.varies(args, next(iter(examples), {}))
         self.teachers = Teachers(
@@ -86,7 +86,7 @@ class TeachingTrainer(FittingTrainer):
             (self.model, processing_class or getattr(data_collator, "tokenizer", None)),
             examples,
             task,
-            self.objective,
+            self.loss_plan,
             PRECISIONS.get(self.accelerator.mixed_precision, torch.float32),
             shortcuts=self.reads_are_known(),
             cached=args.teacher_cache == "on" or (args.teacher_cache == "auto" and not varies),
@@ -105,7 +105,7 @@ class TeachingTrainer(FittingTrainer):
 
         self._past_first_step = not teachers
         self.fit_to_student()
-        labels_alone = self.objective.weights().keys() == {"hard"} and not (teachers and self.terms)
+        labels_alone = self.loss_plan.weights().keys() == {"hard"} and not (teachers and self.terms)
         check_dataset_labels(train_dataset, self.model, teachers, task, labels_alone and not varies)
         self.class_weights = None
         if args.class_weights is not None:
@@ -153,7 +153,7 @@ class TeachingTrainer(FittingTrainer):
         if hidden_states and (self.input_names is None or depth(student)):
             options["output_hidden_states"] = True
         context = LossContext(
-            batch, None, teacher, self.state.global_step, self.unit_masks(batch), self.objective.temperature
+            batch, None, teacher, self.state.global_step, self.unit_masks(batch), self.loss_plan.temperature
         )
         # Accelerate's own autocast ends with `forward`, before the hook that runs the projectors.
         with self.accelerator.autocast(), self._shortcuts_taken(batch, projectors.capture.names if projectors else ()):

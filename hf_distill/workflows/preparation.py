@@ -14,6 +14,7 @@ from hf_distill.data.corpus import Corpus
 from hf_distill.data.labels import Classes
 from hf_distill.data.rows import Rows
 from hf_distill.data.splits import Splits, complete_splits
+from hf_distill.deploy.convert import write_graphs
 from hf_distill.errors import DistillError, first_line
 from hf_distill.features.capture import Capture, depth, feature_name
 from hf_distill.features.layer_map import layer_pairs
@@ -21,7 +22,7 @@ from hf_distill.models import fingerprint
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.students.cut import check_depth
 from hf_distill.tasks.base import Task
-from hf_distill.training.objective import Objective
+from hf_distill.training.loss_plan import LossPlan
 from hf_distill.workflows.loading import Loaded, load, load_metric
 from hf_distill.workflows.reading import check_gates, describe_labels, match_labels, read_data, read_unfamiliar
 from hf_distill.workflows.run import Run
@@ -72,7 +73,7 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any, student_tokenizer: 
         student.model = _with_new_head(student, classes, args.seed)
     for role, each in (("teacher", teacher), ("student", student)):
         if each is not None:
-            _try_out(each, role, classes, splits.validation[:2], args.max_length)
+            _try_out(each, role, classes, splits.validation[:2], args.max_length, scratch)
     pairs = splits.train.pairs and DECODERS[task.name].minds_pairs
     data = {"rows": len(splits.train), "fingerprint": splits.train.fingerprint(), "pairs": pairs}
     contents = {
@@ -134,8 +135,8 @@ def _with_new_head(loaded: Loaded, classes: Classes, seed: int) -> Any:
     return fresh
 
 
-def _try_out(loaded: Loaded, role: str, classes: Classes, rows: Rows, max_length: int | None) -> None:
-    """What a user's module or size of image gets wrong shows here, and not after the teacher's fine-tuning."""
+def _try_out(loaded: Loaded, role: str, classes: Classes, rows: Rows, max_length: int | None, scratch: Path) -> None:
+    """What a user's module or size of image gets wrong shows here, and not after the training."""
     if not loaded.is_plain and loaded.task.main_input == "input_ids":
         return
     predictor = loaded.predictor(classes.names, max_length)
@@ -151,18 +152,20 @@ def _try_out(loaded: Loaded, role: str, classes: Classes, rows: Rows, max_length
         raise DistillError(
             f"The {role} has {outputs.shape[-1]} outputs. Give it one for each of the {len(classes.names)} classes."
         )
+    if loaded.is_plain:
+        write_graphs(predictor, None, scratch)
 
 
 def _check_losses(run: Run, teacher: Loaded, student: Loaded | None) -> None:
     model, layers = (student or teacher).model, run.settings.student_layers
     if layers is not None:
         check_depth(layers, model)
-    objective = Objective(run.args, True, lambda: 0)
+    plan = LossPlan(run.args, True, lambda: 0)
     if student is None and "hidden_weight" not in run.training:  # it gets one, once the teacher is trained
-        objective.args = replace(run.args, hidden_weight=1)
-    objective.check(teacher.task)
-    objective.extra_weights({})
-    if objective.on_features or not isinstance(run.args.layer_map, str):
+        plan.args = replace(run.args, hidden_weight=1)
+    plan.check(teacher.task)
+    plan.extra_weights({})
+    if plan.on_features or not isinstance(run.args.layer_map, str):
         pairs = layer_pairs(run.args.layer_map or "uniform", layers or depth(model), depth(teacher.model))
         for role, each, features in zip(("student", "teacher"), (model, teacher.model), zip(*pairs)):
             Capture(each, list(map(feature_name, features)), role)

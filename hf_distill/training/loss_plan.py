@@ -18,7 +18,7 @@ SETTINGS = ("temperature", "alpha", "hidden_weight")
 LAYERS_FIRST_SHARE = 0.5
 
 
-class Objective:
+class LossPlan:
     """It reads the arguments afresh each time, since a search or a callback may change them."""
 
     def __init__(self, args: Any, has_teacher: bool, progress: Callable[[], float]) -> None:
