@@ -23,16 +23,18 @@ from hf_distill.workflows.stages import build_student, make_trainer
 
 # The sizes of the terms on features differ by orders of magnitude, so each gets the same share of the loss.
 BALANCED = {"hidden_weight": 3.0, "balance_losses": True}
+HEAVY: dict[str, Any] = {"hidden_loss": "hidden_mse"}
+"""With the weight and the map that a run chooses for it."""
 TRIALS: dict[str, dict[str, Any]] = {
     "labels alone": {"alpha": 0, "hidden_weight": 0},
-    "defaults": {},
     **{
         name: {"soft_loss": name, "hidden_weight": 0}
         for name in ("kl", "reverse_kl", "jsd", "mse", "dkd", "dist", "standardized_kl")
     },
     **{f"kl + {name}": {"soft_loss": "kl", "hidden_loss": name, **BALANCED} for name in FEATURE_LOSSES},
-    "defaults, layers first": {"schedule": "layers_first"},
-    "defaults, temperature 8 to 1": {"schedule": "temperature=8:1"},
+    "kl + heavy hidden_mse": HEAVY,
+    "the same, layers first": HEAVY | {"schedule": "layers_first"},
+    "the same, temperature 8 to 1": HEAVY | {"schedule": "temperature=8:1"},
 }
 ROWS_SCORED = 1000
 

@@ -7,6 +7,9 @@ from hf_distill import DistillError
 from hf_distill.losses import FEATURE_LOSSES
 from hf_distill.tasks import TASKS
 from hf_distill.workflows.flags import read_flags, write_config
+from hf_distill.workflows.preparation import prepare
+from hf_distill.workflows.run import Run
+from hf_distill.workflows.stages import build_student
 from tests import every_task, tiny
 
 
@@ -151,6 +154,22 @@ def test_flags_and_a_replayed_config_give_the_same_settings(tmp_path):
 def test_settings_that_cannot_work_are_refused(options, message):
     with pytest.raises(DistillError, match=message):
         tiny.trained(**options)
+
+
+@pytest.mark.parametrize(("count", "expected"), [(20, ("hidden_mse", False)), (21, ("cosine", True))])
+def test_a_run_weighs_the_hidden_states_less_where_the_classes_are_many(count, expected, tmp_path):
+    names = [f"class {number}" for number in range(count)]
+    data = tiny.write_csv("a.csv", [(text, names[row % count]) for row, (text, _) in enumerate(tiny.reviews(200))])
+    run = Run(
+        {
+            "teacher": tiny.save(tiny.teacher(classes=names), "teacher"),
+            "data": data,
+            "student_layers": 2,
+            "output_dir": "run",
+        }
+    )
+    build_student(run, prepare(run, tmp_path, None, None))
+    assert (run.args.hidden_loss, run.args.balance_losses) == expected
 
 
 def test_a_changed_loss_is_not_resumed():

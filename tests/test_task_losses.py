@@ -47,7 +47,7 @@ def test_labels_that_number_the_tags_as_the_teacher_does_not_are_refused():
         rows.append({"input_ids": row["input_ids"], "labels": answers.tolist()})
     every_task.trained("token-classification", train_dataset=rows)
     moved = [row | {"labels": [(label + 1) % 5 for label in row["labels"]]} for row in rows]
-    with pytest.raises(DistillError, match="number the tags otherwise than the student does: .*B-BAD as 2"):
+    with pytest.raises(DistillError, match=r"number the tags otherwise than the student does: .*B-BAD as 2"):
         every_task.trained("token-classification", train_dataset=moved)
 
 

@@ -84,6 +84,9 @@ SHARED_DEFAULTS: dict[str, Any] = {
     "ddp_find_unused_parameters": False,
     **warmup(0.1),
 }
+FEW_CLASSES = 20
+FOR_MANY_CLASSES = {"hidden_loss": "cosine", "hidden_weight": 3.0, "balance_losses": True}
+"""For a cut student. The logits of many classes say much by themselves, and a heavy hidden term drowns them."""
 # A run pushes once, when the student is exported and measured, and has read the columns already.
 NOT_FOR_THE_TRAINER = {"push_to_hub": False, "text_column": None, "text_pair_column": None}
 RECORDED = (
@@ -95,6 +98,8 @@ RECORDED = (
     "temperature",
     "alpha",
     "hidden_weight",
+    "hidden_loss",
+    "balance_losses",
     "layer_map",
 )
 """Written to config.yaml even when left at their defaults, which a later release may change."""

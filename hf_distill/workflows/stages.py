@@ -111,6 +111,8 @@ def _hidden_state_defaults(run: Run, job: Job, student: Any, layers: int) -> dic
         return {}
     depth, defaults = job.teacher.model.config.num_hidden_layers, settings.cut_student_defaults(layers)
     pairs = layer_pairs(run.args.layer_map or "uniform", layers, depth)
+    if len(job.classes.names) > settings.FEW_CLASSES and not settings.FOR_MANY_CLASSES.keys() & run.training.keys():
+        return defaults | settings.FOR_MANY_CLASSES
     if run.args.hidden_loss != "hidden_mse" or not all(isinstance(layer, int) for pair in pairs for layer in pair):
         return defaults | {"hidden_weight": 1.0}
     if Shortcuts(student).reads_first_token and layers > 1 and "layer_map" not in run.training:
