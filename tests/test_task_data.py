@@ -85,6 +85,13 @@ def test_every_form_of_several_labels_gives_the_same_rows(make):
     assert [(text, [names[number] for number in label]) for text, label in rows] == LABELS
 
 
+def test_a_stray_cell_does_not_cost_a_column_its_label():
+    with pytest.raises(DistillError, match="data row 3: The column 'joy' holds 'n/a'"):
+        read(
+            "multi-label", tiny.write_csv("a.csv", [("a", 1, 0), ("b", 0, 1), ("c", "n/a", 1)], ("text", "joy", "fear"))
+        )
+
+
 def test_a_vector_of_zeros_and_ones_is_not_a_list_of_classes():
     rows, names = read(
         "multi-label", saved([{"text": "a", "labels": [0, 0, 1]}, {"text": "b", "labels": [1.0, 1.0, 0.0]}])

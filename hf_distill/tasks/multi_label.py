@@ -14,6 +14,7 @@ from hf_distill.data.columns import (
     cells,
     find_label,
     first_named,
+    holds,
     holds_several,
     informative,
     matching_column,
@@ -56,7 +57,7 @@ class MultiLabel(Task):
             return tuple(named_column(wide, name.strip(), "label_column") for name in named.split(","))
         for table in () if named else tables:
             others = informative(column for column in table.columns if column not in texts)
-            flags = [name for name in others if all(_flag(cell) is not None for cell in cells(table, name))]
+            flags = [name for name in others if not cells(table, name) or holds(table, name, _is_flag)]
             rivals = [name for name in others if name not in flags and repeats(table.peek(), name)]
             if len(flags) > (FLAGS_BESIDE_A_CLASS if rivals else 1) and not first_named(others, LABEL_NAMES):
                 return tuple(flags)
@@ -160,9 +161,7 @@ class MultiLabel(Task):
 
 def _from_list(table: Table, column: str) -> Any:
     names, lists = table.class_names.get(column), list(map(unpacked, cells(table, column)))
-    sizes = {
-        len(each) if isinstance(each, list) and all(_flag(item) is not None for item in each) else 0 for each in lists
-    }
+    sizes = {len(each) if isinstance(each, list) and all(map(_is_flag, each)) else 0 for each in lists}
     is_vector = len(sizes) == 1 and min(sizes) > 1
     if names is not None:  # then they are class numbers, unless one comes twice
         is_vector = is_vector and sizes == {len(names)} and any(len({*each}) < len(each) for each in lists)
@@ -195,6 +194,10 @@ def _from_flags(table: Table, columns: Sequence[str]) -> Any:
 
 def _flag(cell: Any) -> float | None:
     return number if (number := as_number(cell)) in (0, 1) else None
+
+
+def _is_flag(cell: Any) -> bool:
+    return _flag(cell) is not None
 
 
 def _as_two_classes(logits: Tensor) -> Tensor:
