@@ -67,11 +67,10 @@ def session_outputs(session: Any, feeds: Sequence[Feed], names: Sequence[str]) -
 
 
 def _real(outputs: Sequence[Array], feed: Feed) -> Array:
-    """One batch's outputs as one array, without those at padding."""
+    """One batch's outputs as one flat array, without those at padding."""
     mask = feed.get("attention_mask")
-    return np.concatenate(
-        [each[mask > 0] if mask is not None and each.shape[:2] == mask.shape else each for each in outputs]
-    )
+    real = (each[mask > 0] if mask is not None and each.shape[:2] == mask.shape else each for each in outputs)
+    return np.concatenate([each.ravel() for each in real])
 
 
 def refusal(model: Any, reason: str) -> DistillError:
