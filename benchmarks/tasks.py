@@ -1,6 +1,6 @@
 """Each task's training beside TextBrewer or sentence-transformers, and its serving beside Optimum.
 
-    python -m benchmarks.tasks subsets --multi_label_teacher teachers/go_emotions
+    python -m benchmarks.tasks subsets --multi_label_teacher runs/multi_label/teacher
 
 The peers are used as their documentation uses them. It needs the Optimum stack, with the `peers` extra.
 """
@@ -82,7 +82,7 @@ def compare(name: str, given: dict[str, Any], folder: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subsets", type=Path, help="What `benchmarks.subsets` wrote.")
-    parser.add_argument("--multi_label_teacher", required=True, help="What `benchmarks.teachers go_emotions` wrote.")
+    parser.add_argument("--multi_label_teacher", required=True, help="The one that recipes/multi_label.py fine-tuned.")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     flags = parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""Fine-tune an encoder to name every emotion of a comment, and distil it into three layers.
+"""Fine-tune BERT to name every emotion of a comment, and distil it into three layers.
 
 accelerate launch recipes/multi_label.py
 accelerate launch recipes/multi_label.py --data my_data --output_dir runs/mine
@@ -7,8 +7,9 @@ accelerate launch recipes/multi_label.py --data my_data --output_dir runs/mine
 from hf_distill.cli import run_recipe
 
 DEFAULTS = {
-    "teacher": "sentence-transformers/all-MiniLM-L12-v2",
-    "teacher_learning_rate": 0.0003,
+    "teacher": "google-bert/bert-base-uncased",
+    "teacher_learning_rate": 5e-5,
+    "teacher_epochs": 3,
     "student_layers": 3,
     "data": "google-research-datasets/go_emotions",
     "dataset_config": "simplified",

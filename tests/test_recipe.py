@@ -13,6 +13,7 @@ import torch
 from transformers import BertForPreTraining
 
 from hf_distill.hardware import usable_cores
+from hf_distill.workflows.run import Run
 from tests import tiny
 
 RECIPE = tiny.ROOT / "recipes/bert_to_rbt3.py"
@@ -71,3 +72,12 @@ def test_rbt3_loads_from_a_pickled_checkpoint_with_a_lower_casing_tokenizer(monk
 def test_a_student_that_the_user_named_is_never_swapped(monkeypatch):
     with pytest.raises(SystemExit, match="Cannot load 'hfl/rbt3'"):
         run_in_process(monkeypatch, "--student", "hfl/rbt3")
+
+
+@pytest.mark.parametrize("recipe", sorted({*RECIPE.parent.glob("*.py")} - {RECIPE}), ids=lambda path: path.stem)
+def test_each_tasks_recipe_gives_settings_that_a_run_takes_and_flags_win(recipe, monkeypatch):
+    runs = []
+    monkeypatch.setattr("hf_distill.workflows.distill.distill", lambda **given: runs.append(Run(given)))
+    monkeypatch.setattr(sys, "argv", [str(recipe), "--data", "mine"])
+    runpy.run_path(str(recipe), run_name="__main__")
+    assert (runs[0].settings.data, runs[0].folder.root) == ("mine", Path("runs", recipe.stem))

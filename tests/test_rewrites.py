@@ -79,7 +79,12 @@ def test_one_large_row_of_a_table_does_not_blur_the_others():
     model = ir.load(path)
     assert quantize_tables(model)
     (rows,) = graph_outputs(save_beside(model, path), [{"input_ids": np.arange(3)[:, None]}])
-    np.testing.assert_allclose(rows, [[1.27, -0.5], [12700, 100], [0, 0]], rtol=1e-6)
+    np.testing.assert_allclose(rows, [1.27, -0.5, 12700, 100, 0, 0], rtol=1e-6)
+
+
+def test_outputs_join_up_where_a_text_has_as_many_tokens_as_there_are_classes(exported):
+    feeds = [dict(tiny.tokenizer()([text], return_tensors="np")) for text in ("film", "the film")]
+    assert np.concatenate(graph_outputs(exported / "onnx/model.onnx", feeds)).shape == (6,)
 
 
 def test_points_lost_count_labels_and_else_the_fp32_models_belief():

@@ -1,7 +1,6 @@
-"""Fine-tuning the two teachers of docs/benchmarks.md that do not come ready-made, with the stock Trainer.
+"""Fine-tuning ResNet-18 on CIFAR-10 with the stock Trainer, as the teacher of docs/benchmarks.md.
 
-python -m benchmarks.teachers go_emotions data/go_emotions teachers/go_emotions
-python -m benchmarks.teachers cifar10 data/cifar10 teachers/cifar10
+python -m benchmarks.image_teacher data/cifar10 teachers/cifar10
 """
 
 import argparse
@@ -16,22 +15,6 @@ from PIL import ImageOps
 from hf_distill.classes import label_maps
 from hf_distill.compat import GROUP_BY_LENGTH, warmup
 from hf_distill.hardware import fast_arguments, tuned_process
-
-
-def go_emotions(rows: Any) -> tuple[Any, Any, Any, dict[str, Any]]:
-    name, classes = "sentence-transformers/all-MiniLM-L12-v2", rows.features["labels"].feature.names
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        name, problem_type="multi_label_classification", **label_maps(classes)
-    )
-    model.get_input_embeddings().requires_grad_(False)
-
-    def encode(row: dict[str, Any]) -> dict[str, Any]:
-        label = [float(number in row["labels"]) for number in range(len(classes))]
-        return {**tokenizer(row["text"], truncation=True), "label": label}
-
-    rows = rows.map(encode, remove_columns=rows.column_names)
-    return model, tokenizer, rows, {"learning_rate": 3e-4, "num_train_epochs": 3, **GROUP_BY_LENGTH}
 
 
 def cifar10(rows: Any) -> tuple[Any, Any, Any, dict[str, Any]]:
@@ -54,17 +37,13 @@ def cifar10(rows: Any) -> tuple[Any, Any, Any, dict[str, Any]]:
 
 
 def main() -> None:
-    teachers = {each.__name__: each for each in (go_emotions, cifar10)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=teachers)
     parser.add_argument("data")
     parser.add_argument("output_dir")
     flags = parser.parse_args()
 
     transformers.set_seed(42)
-    model, processor, rows, settings = teachers[flags.name](
-        datasets.Dataset.from_parquet(f"{flags.data}/train.parquet")
-    )
+    model, processor, rows, settings = cifar10(datasets.Dataset.from_parquet(f"{flags.data}/train.parquet"))
     machine = {name: value for name, value in fast_arguments().items() if name not in GROUP_BY_LENGTH}
     args = transformers.TrainingArguments(
         flags.output_dir, per_device_train_batch_size=64, save_strategy="no", **warmup(0.1), **machine, **settings
