@@ -104,7 +104,8 @@ def optimum(student: Path, task: Task, folder: Path) -> Callable[[list[Any]], ob
 
     kind = getattr(library, f"ORTModelFor{task.head.replace('Model', 'FeatureExtraction')}")
     preset = library.AutoQuantizationConfig.avx512_vnni(is_static=False, per_channel=False)
-    library.ORTQuantizer.from_pretrained(kind.from_pretrained(student, export=True)).quantize(preset, folder)
+    exported = kind.from_pretrained(student, export=True)  # its files last as long as it does
+    library.ORTQuantizer.from_pretrained(exported).quantize(preset, folder)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()
     model = kind.from_pretrained(folder, file_name="model_quantized.onnx", session_options=options)
