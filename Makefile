@@ -31,7 +31,8 @@ chromium:
 demo: $(OPTIMUM)/installed
 	$(OPTIMUM)/bin/accelerate launch recipes/bert_to_rbt3.py $(FLAGS)
 
-$(OPTIMUM)/installed: PACKAGES := -e ".[optimum,test]"
+# sentence-transformers 6 needs transformers 5, and pip is slow to find that out.
+$(OPTIMUM)/installed: PACKAGES := -e ".[optimum,test]" "sentence-transformers<6"
 $(TRANSFORMERS5)/installed: PACKAGES := -e ".[test,lint]" "transformers>=5.27"
 
 # What a serving image holds, unpinned as its user would install it.

@@ -109,7 +109,8 @@ def _first_token_repeated(module: nn.Module) -> Iterator[None]:
         return _first_tokens(module, inputs)
 
     def repeat(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        return output.expand(-1, lengths[output.device], -1)
+        # A copy: on a view without strides, the backward pass of a CPU's fused attention is 25 times slower.
+        return output.repeat(1, lengths[output.device], 1)
 
     with module.register_forward_pre_hook(narrow), module.register_forward_hook(repeat):
         yield
