@@ -167,7 +167,10 @@ def test_an_imagenet_teacher_is_fine_tuned_on_a_folder_and_distilled_into_a_plai
     }
     options |= {"layer_map": "3:2", "hidden_weight": 0.1, "per_device_train_batch_size": 16, "push_to_hub": True}
 
-    result = distill("imagenet", every_task.cnn(), "photos", "run", threads=1, baseline=False, **options)
+    student = every_task.cnn()
+    student[1], student[4] = torch.nn.BatchNorm2d(6), torch.nn.BatchNorm2d(8)  # so few ReLUs may all die for a class
+
+    result = distill("imagenet", student, "photos", "run", threads=1, baseline=False, **options)
 
     assert min(result.metrics[key]["accuracy"] for key in ("teacher", "int8")) > 0.9
     serving = read_manifest(result.student_dir)["serving"]

@@ -172,7 +172,7 @@ def test_embeddings_equal_those_of_sentence_transformers_and_a_student_loads_the
             answers("embeddings", [*TEXTS, LONG], model=task.load(source), processor=tokenizer), theirs, atol=1e-5
         )
 
-    for student in (make_student(folder, 2), every_task.model("embeddings", architecture="distilbert")):
+    for student in (make_student(folder, 2), every_task.model("embeddings", architecture="electra")):
         trainer = every_task.trained("embeddings", model=student, teacher_model=folder, processing_class=tokenizer)
         trainer.save_model("student")
         ours = answers("embeddings", TEXTS, model=trainer.model, processor=tokenizer)

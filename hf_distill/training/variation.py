@@ -16,8 +16,8 @@ from hf_distill.tasks.base.training import Example
 
 class Epoch(TrainerCallback):
     def __init__(self) -> None:
-        self.number: Any = torch.zeros((), dtype=torch.long)
-        self.number.share_memory_()  # a loader's workers may outlive an epoch
+        # Shared, since a loader's workers may outlive an epoch.
+        self.number = torch.zeros((), dtype=torch.long).share_memory_()  # type: ignore[no-untyped-call]
 
     def on_train_begin(self, *_args: Any, **_kwargs: Any) -> None:
         self.number.fill_(-1)
