@@ -19,7 +19,8 @@ from hf_distill.hardware import tuned_process
 from hf_distill.losses import FEATURE_LOSSES
 from hf_distill.workflows.preparation import Job, prepare
 from hf_distill.workflows.run import Run
-from hf_distill.workflows.stages import build_student, make_trainer
+from hf_distill.workflows.stages import make_trainer
+from hf_distill.workflows.starts import build_student
 
 # The sizes of the terms on features differ by orders of magnitude, so each gets the same share of the loss.
 BALANCED = {"hidden_weight": 3.0, "balance_losses": True}
@@ -42,7 +43,8 @@ ROWS_SCORED = 1000
 def trial(given: dict[str, Any], job: Job) -> float:
     run = Run(given)
     run.settle(job.task)
-    trainer = make_trainer(job, job.splits.train, build_student(run, job), job.teacher, run.args, "")
+    student = build_student(run, job)
+    trainer = make_trainer(job, job.splits.train, student, job.teacher, run.args, "")
     trainer.train()
     return 100 * trainer.evaluate()[f"eval_{job.task.main_metric}"]
 
@@ -62,7 +64,7 @@ def main() -> None:
     given["learning_rate"] = 3e-4
     run, record = Run(given), Path(flags.output_dir, "trials.json")
     with tuned_process(), run.folder.occupied() as scratch:
-        job = prepare(run, scratch, None, None)
+        job = prepare(run, scratch)
         train, validation = job.splits.train, job.splits.validation
         job.splits = replace(
             job.splits, train=train.sample(flags.rows or len(train)), validation=validation.sample(ROWS_SCORED)

@@ -25,7 +25,8 @@ from hf_distill.hardware import tuned_process, usable_cores
 from hf_distill.serving.timing import time_calls
 from hf_distill.workflows.preparation import Job, prepare
 from hf_distill.workflows.run import Run
-from hf_distill.workflows.stages import build_student, make_trainer
+from hf_distill.workflows.stages import make_trainer
+from hf_distill.workflows.starts import build_student
 
 EPOCHS, SERVED = 3, 64
 # recipe: (training rows, the peer that documents the task)
@@ -48,7 +49,8 @@ def seconds(action: Callable[[], object]) -> float:
 
 def train(run: Run, job: Job, folder: Path) -> None:
     with tuned_process():
-        trainer = make_trainer(job, job.splits.train, build_student(run, job), job.teacher, run.args, "")
+        student = build_student(run, job)
+        trainer = make_trainer(job, job.splits.train, student, job.teacher, run.args, "")
         trainer.train()
         trainer.save_model(folder)
 
@@ -58,7 +60,7 @@ def compare(name: str, given: dict[str, Any], folder: Path) -> list[str]:
     (rows, peer), student = RECIPES[name], folder / "student"
     run = Run(given | {"output_dir": folder, "num_train_epochs": EPOCHS, "eval_strategy": "no", "save_strategy": "no"})
     with run.folder.occupied() as scratch:
-        job = prepare(run, scratch, None, None)
+        job = prepare(run, scratch)
         job.splits = replace(job.splits, train=job.splits.train.sample(rows))
         theirs = (
             seconds(partial(peer, job, run.settings.student_layers, run.args.train_batch_size, EPOCHS, folder))

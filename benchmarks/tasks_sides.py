@@ -23,8 +23,11 @@ def textbrewer(job: Job, layers: int, batch_size: int, epochs: int, folder: Path
     """With the two pairs of hidden states that its README matches."""
     import textbrewer as library
 
-    task, teacher, tokenizer = job.task, copy.deepcopy(job.teacher.model).eval(), job.teacher.processor
-    student, decoder = make_student(teacher, layers).train(), job.teacher.predictor(job.classes.names, None).decoder
+    task, teacher, tokenizer = job.task, copy.deepcopy(job.trained_teacher.model).eval(), job.trained_teacher.processor
+    student, decoder = (
+        make_student(teacher, layers).train(),
+        job.trained_teacher.predictor(job.classes.names, None).decoder,
+    )
     rows = job.splits.train.dataset(partial(task.encode, decoder=decoder, processor=tokenizer))
     rows = rows.select_columns(
         [name for name in (*tokenizer.model_input_names, *task.label_names) if name in rows.column_names]
@@ -62,7 +65,7 @@ def sentence_transformers(job: Job, layers: int, batch_size: int, epochs: int, f
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer.losses import MSELoss
 
-    teacher = library.SentenceTransformer(job.teacher.model.name_or_path)
+    teacher = library.SentenceTransformer(job.trained_teacher.model.name_or_path)
     student, texts = copy.deepcopy(teacher), [text for each in job.splits.train.inputs() for text in each]
     _keep_layers(student[0].auto_model, layers)
     rows = Dataset.from_dict({"sentence": texts, "label": teacher.encode(texts).tolist()})
@@ -76,7 +79,7 @@ def cross_encoder(job: Job, layers: int, batch_size: int, epochs: int, folder: P
     from sentence_transformers import cross_encoder as library
     from sentence_transformers.cross_encoder.losses import MarginMSELoss
 
-    teacher, groups = library.CrossEncoder(job.teacher.model.name_or_path), job.splits.train.inputs()
+    teacher, groups = library.CrossEncoder(job.trained_teacher.model.name_or_path), job.splits.train.inputs()
     student = copy.deepcopy(teacher)
     _keep_layers(student.model.base_model, layers)
     scores = teacher.predict([(query, each) for query, *candidates in groups for each in candidates])

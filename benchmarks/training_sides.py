@@ -27,7 +27,8 @@ from hf_distill.models import autocast
 from hf_distill.texts import parts
 from hf_distill.workflows.preparation import prepare
 from hf_distill.workflows.run import Run
-from hf_distill.workflows.stages import build_student, distil_student
+from hf_distill.workflows.stages import distil_student
+from hf_distill.workflows.starts import build_student
 
 LAYERS, BATCH_SIZE, TEMPERATURE, ALPHA, PEER_LEARNING_RATE = 3, 32, 4.0, 0.7, 1e-4
 
@@ -64,8 +65,8 @@ def ours(trial: Trial, folder: Path, **options: Any) -> Any:
     with tuned_process():
         run = Run(given | ({"learning_rate": trial.learning_rate} if trial.learning_rate else {}))
         with run.folder.occupied() as scratch:
-            job = prepare(run, scratch, None, None)
-            run.begin(job.contents)
+            job = prepare(run, scratch)
+            run.begin(job.contents())
             distil_student(run, job, build_student(run, job))
     return AutoModelForSequenceClassification.from_pretrained(run.folder.student)
 

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from hf_distill.errors import DistillError, GateError
     from hf_distill.serving.predictor import Predictor
     from hf_distill.students.cut import make_student
+    from hf_distill.students.vocabulary import trim_vocabulary
+    from hf_distill.teachers.zero_shot import zero_shot_teacher
     from hf_distill.trainer import DistillationTrainer
     from hf_distill.training.context import LossContext
     from hf_distill.training.terms import Term
@@ -27,6 +29,8 @@ __all__ = [
     "distill",
     "export_onnx",
     "make_student",
+    "trim_vocabulary",
+    "zero_shot_teacher",
 ]
 
 # Imported on first use, so that a serving image needs neither torch nor transformers.
@@ -42,6 +46,8 @@ _MODULES = {
     "distill": "workflows.distill",
     "export_onnx": "deploy.export",
     "make_student": "students.cut",
+    "trim_vocabulary": "students.vocabulary",
+    "zero_shot_teacher": "teachers.zero_shot",
 }
 
 

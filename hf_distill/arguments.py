@@ -45,6 +45,9 @@ class DistillationArguments(TrainingArguments):
         None, "Weights of the classes in the hard term: 'balanced', or one for each class, as a flag 1,5,2."
     )
     teacher_weights: list[float] | None = option(None, "One weight for each teacher. Default: equal.")
+    teacher_ema: float | None = option(None, "Learn from a moving average of the student, with this decay: 0.999, say.")
+    soft_label_column: str | None = option(None, "Learn from the probabilities in this column, in place of a teacher.")
+    teacher_text_column: str | None = option(None, "The column that the teacher reads, if not the student's input.")
     teacher_cache: str = option(
         "auto", "'on' stores the teacher's outputs; 'auto' too, until inputs prove not to repeat; 'off' never."
     )
@@ -72,6 +75,8 @@ class DistillationArguments(TrainingArguments):
             self.teacher_weights = [
                 parsing.number("teacher_weights", each, "of 0 or more") for each in self.teacher_weights
             ]
+        if self.teacher_ema is not None and not 0 < self.teacher_ema < 1:
+            raise DistillError(f"teacher_ema is {self.teacher_ema!r}. Use a decay between 0 and 1, such as 0.999.")
         if self.teacher_cache not in ("auto", "on", "off"):
             raise DistillError(f"teacher_cache is {self.teacher_cache!r}. Use 'auto', 'on' or 'off'.")
         if self.max_length is not None and self.max_length < 4:

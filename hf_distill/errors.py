@@ -8,7 +8,7 @@ class DistillError(ValueError):
 
 
 class GateError(DistillError):
-    """The job is finished and every file is kept, but the student missed `max_drop` or `max_latency_ms`."""
+    """The job is finished and every file is kept, but the student missed a limit such as `max_drop`."""
 
 
 def listed(values: Iterable[object], most: int = 12) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hf_distill.classes import class_order
 from hf_distill.console import progress
+from hf_distill.data.rows import Rows
 from hf_distill.serving.model import Model
 from hf_distill.tasks.base import Task
 
@@ -36,6 +37,11 @@ class Judge:
         answers = self.task.decide(self.model.decoder, outputs)
         order = self._order()
         return [self.task.renumbered(each, np.argsort(order).tolist()) for each in answers] if order else answers
+
+    def main_score(self, rows: Rows) -> float:
+        """0 without any labelled row."""
+        answers = self.answers(self.outputs(rows.inputs(), rows.gold())) if len(rows) else []
+        return self.task.score(answers, rows.gold(), self.classes).get(self.task.main_metric, 0.0)
 
     def calibrate(self, outputs: Sequence[Any], gold: Sequence[Any]) -> None:
         """Give the model's decoder the settings that suit these validation rows."""

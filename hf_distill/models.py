@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
+from hf_distill import ngrams  # noqa: F401, since importing it lets transformers load that student
 from hf_distill.compat import SAVE_OPTIONS
 from hf_distill.console import quiet_libraries
 from hf_distill.errors import DistillError, causes, first_line, listed

@@ -40,11 +40,39 @@ def result_rows(models: Sequence[Mapping[str, Any]], in_full: bool = False) -> l
     rows = [
         ["Model", *(HEADINGS.get(name, name) for name in metrics), *(each for each, _ in costs.values()), "Speed-up"]
     ]
+    reference = reference_model(models)
     for model in models:
         scores = [_score(name, model["metrics"][name]) for name in metrics]
         figures = [format(model[key], form) for key, (_, form) in costs.items()]
-        rows.append([model["name"], *scores, *figures, f"{models[0]['p50_ms'] / model['p50_ms']:.1f}x"])
+        rows.append([model["name"], *scores, *figures, f"{reference['p50_ms'] / model['p50_ms']:.1f}x"])
     return rows
+
+
+def candidate_rows(search: Mapping[str, Any]) -> list[list[str]]:
+    """The same for the students that a budget tried."""
+    heading = [
+        "Candidate",
+        "Outcome",
+        HEADINGS[search["measure"]],
+        "Drop",
+        "Margin",
+        "p95 (ms)",
+        "Size (MB)",
+        "Minutes",
+    ]
+    return [heading] + [
+        [
+            *(each["name"], each["outcome"], f"{100 * each['score']:.2f}"),
+            *(f"{each[key]:.2f}" for key in ("drop", "margin", "p95_ms")),
+            *(f"{each[key]:.1f}" for key in ("size_mb", "minutes")),
+        ]
+        for each in search["candidates"]
+    ]
+
+
+def reference_model(models: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """What speed and agreement are measured against: the teacher, or without one the student in PyTorch."""
+    return next(model for key in ("teacher", "student") for model in models if model["key"] == key)
 
 
 def measure_name(metric: str) -> str:

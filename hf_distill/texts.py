@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 Text = str | tuple[str, ...]
 """A text, or several that belong together: a pair, a sentence's words, or a query and its candidates."""
@@ -24,6 +24,14 @@ def parts(text: Text) -> tuple[str, ...]:
 def word_spans(text: str) -> list[Span]:
     """A word is a run of letters and digits, a punctuation mark or symbol, or one character of an unspaced script."""
     return [match.span() for match in _word_pattern().finditer(text)]
+
+
+def spaced_words(text: str) -> list[str]:
+    """Words with their marks, each with the space before it, so that in any order they join to a text."""
+    spans = word_spans(text)
+    ends = [end for (_, end), (start, _) in pairwise(spans) if end < start or _UNSPACED.search(text, end - 1, end + 1)]
+    words = [text[start:end] for start, end in pairwise([0, *ends, len(text)])] if spans else []
+    return [f" {word}" if not (place or _UNSPACED.match(word)) else word for place, word in enumerate(words)]
 
 
 def join_words(words: Sequence[str]) -> tuple[str, list[Span]]:

@@ -77,7 +77,7 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
         assert f"{100 * model['metrics']['accuracy']:.2f}" in line
         assert model["metrics"]["accuracy"] > 0.9 or model["key"] == "baseline"
         assert model["metrics"]["mistakes"] == round((1 - model["metrics"]["accuracy"]) * report["test_rows"])
-    assert report["models"][3]["size_mb"] == Path("run/student/onnx/model_quantized.onnx").stat().st_size / 1e6
+    assert report["models"][-1]["size_mb"] == Path("run/student/onnx/model_quantized.onnx").stat().st_size / 1e6
     assert [answer["label"] for answer in Predictor.from_pretrained("run/student")(["a great film", "dull"])] == [
         "good",
         "bad",

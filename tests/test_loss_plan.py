@@ -9,7 +9,7 @@ from hf_distill.tasks import TASKS
 from hf_distill.workflows.flags import read_flags, write_config
 from hf_distill.workflows.preparation import prepare
 from hf_distill.workflows.run import Run
-from hf_distill.workflows.stages import build_student
+from hf_distill.workflows.starts import build_student
 from tests import every_task, tiny
 
 

@@ -45,7 +45,7 @@ def fresh_student():
     return tiny.model(layers=1, width=24, spread=0.05)
 
 
-def test_a_healthy_run_has_four_models_no_finding_and_no_text_in_the_card(trained_teacher, capsys):
+def test_a_healthy_run_has_five_models_no_finding_and_no_text_in_the_card(trained_teacher, capsys):
     few_labels = [(text, label if row < 9 else "") for row, (text, label) in enumerate(UNSEEN[:600])]
     data = write_splits("data", train=few_labels, validation=UNSEEN[600:], test=TEST)
     Path("other.txt").write_text("\n".join(" ".join(tiny.FILLERS[start:]) for start in range(9)))
@@ -55,13 +55,13 @@ def test_a_healthy_run_has_four_models_no_finding_and_no_text_in_the_card(traine
 
     result = report_of("run")
     assert result["findings"] == []
-    assert [model["key"] for model in result["models"]] == ["teacher", "baseline", "student", "int8"]
+    assert [model["key"] for model in result["models"]] == ["teacher", "rival", "baseline", "student", "int8"]
     assert "Against labels alone, distillation helped" in capsys.readouterr().out
     steps = [
         json.loads(Path("run", name, "distillation.json").read_text())["steps"] for name in ("student", "baseline")
     ]
     assert steps == [190, 190]
-    assert result["models"][2]["parameters"] == fresh_student().num_parameters()
+    assert result["models"][3]["parameters"] == fresh_student().num_parameters()
     assert all(0 < model["p50_ms"] <= model["p95_ms"] and model["texts_per_second"] > 0 for model in result["models"])
     assert result["loss"]["terms"].keys() == {"soft", "hard"}
     assert [gate["passed"] for gate in result["gates"]] == [True]

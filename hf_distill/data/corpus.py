@@ -1,16 +1,20 @@
 """The inputs and labels of each split, read from their tables as the task says."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from hf_distill.data.cells import is_blank
 from hf_distill.data.columns import is_header_again, matching_column
 from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
+from hf_distill.data.soft_labels import SoftLabels
 from hf_distill.data.sources import SPLITS
 from hf_distill.data.table import Table
 from hf_distill.errors import DistillError, listed
@@ -38,6 +42,7 @@ class Corpus:
     label_columns: tuple[str, ...]
     class_names: list[str] | None
     """The classes that the data declares, in its order."""
+    soft_labels: SoftLabels | None = None
     splits: dict[str, Rows] = field(default_factory=dict)
     spellings: dict[str, int] = field(default_factory=dict)
     """Each class as it is written, and the number that stands for it in `splits`."""
@@ -59,6 +64,7 @@ class Corpus:
 
     def summary(self) -> str:
         labels = f"labels from {listed(self.label_columns)}" if self.label_columns else "no labels"
+        labels += f", soft labels from {self.soft_labels.column!r}" if self.soft_labels else ""
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
         return f"Read {sum(map(len, self.splits.values())):,} rows: {self.columns}, {labels}{skipped}."
 
@@ -78,14 +84,22 @@ def find_columns(task: "Task", tables: Sequence[Table], named: Named) -> tuple[C
 
 
 def read_corpus(
-    tables: Mapping[str, Sequence[Table]], task: "Task", scratch: Path, named: Named, needed: str = "train"
+    tables: Mapping[str, Sequence[Table]],
+    task: "Task",
+    scratch: Path,
+    named: Named,
+    needed: str = "train",
+    soft_labels: SoftLabels | None = None,
 ) -> Corpus:
     """Read the tables into `scratch`, a folder that must outlive the corpus."""
     every = in_order(tables, needed)
     columns, labels = find_columns(task, every, named)
-    corpus = Corpus(columns, labels, task.declared_classes(every, labels))
+    corpus = Corpus(columns, labels, task.declared_classes(every, labels), soft_labels)
     for split, parts in tables.items():
-        corpus.splits[split] = Rows.write(_examples(parts, task, corpus, split), scratch, task.identity)
+        soft = array("f")
+        rows = corpus.splits[split] = Rows.write(_examples(parts, task, corpus, split, soft), scratch, task.identity)
+        if soft_labels is not None:
+            corpus.splits[split] = replace(rows, soft=np.array(soft).reshape(len(rows), len(soft_labels.classes)))
     if not len(corpus.splits[needed]):
         raise DistillError(
             f"The column {columns.texts[0]!r} of {every[0].name} is empty. Name the texts with --text_column."
@@ -93,7 +107,10 @@ def read_corpus(
     return corpus
 
 
-def _examples(tables: Sequence[Table], task: "Task", corpus: Corpus, split: str) -> Iterator[tuple[Input, Any]]:
+def _examples(
+    tables: Sequence[Table], task: "Task", corpus: Corpus, split: str, soft: "array[float]"
+) -> Iterator[tuple[Input, Any]]:
+    """Each row's soft label is added to `soft`."""
     for table in tables:
         columns = task.columns_in(table, corpus.columns)
         # A split without these columns has no labels.
@@ -108,6 +125,9 @@ def _examples(tables: Sequence[Table], task: "Task", corpus: Corpus, split: str)
             try:
                 if any(value := columns.read(row)):
                     yield example(row, value)
+                    if (stored := corpus.soft_labels) is not None:
+                        is_spared = is_blank(cell := row.get(stored.column)) and split != "train"
+                        soft.extend([np.nan] * len(stored.classes) if is_spared else stored.read(cell))
                 else:
                     corpus.skipped["empty" if all(map(is_blank, row.values())) else "without text"] += 1
             except DistillError as error:

@@ -11,7 +11,7 @@ from hf_distill.data.readers.images import SUFFIXES
 from hf_distill.data.table import Row, Table
 from hf_distill.errors import DistillError, listed
 from hf_distill.serving.pixels import open_image
-from hf_distill.texts import Input
+from hf_distill.texts import Input, Text, as_words, parts
 
 QUERY_NAMES = ("query", "question", "anchor")
 
@@ -24,6 +24,13 @@ class Columns:
     folder: Path = Path()
     kind: ClassVar[str] = "texts"
     needs_table: ClassVar[bool] = False
+    has_words: ClassVar[bool] = False
+    """Whether an input of several parts is the words of one text."""
+
+    @classmethod
+    def passages(cls, value: Text) -> tuple[str, ...]:
+        """The whole texts in an input."""
+        return (as_words(value)[0],) if cls.has_words else parts(value)
 
     @classmethod
     def find(cls, table: Table, text: str | None = None, pair: str | None = None, label: str | None = None) -> Self:
@@ -48,6 +55,8 @@ class Columns:
 
 class WordColumns(Columns):
     """A text, or a list of its words."""
+
+    has_words = True
 
     @classmethod
     def find(cls, table: Table, text: str | None = None, pair: str | None = None, label: str | None = None) -> Self:

@@ -16,6 +16,7 @@ import pyarrow
 import xxhash
 from numpy.typing import NDArray
 
+from hf_distill.data.soft_labels import COLUMN as SOFT
 from hf_distill.errors import DistillError
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.texts import Input, parts
@@ -36,6 +37,8 @@ class Rows:
     labelled: NDArray[np.bool_]
     keys: NDArray[np.uint64]
     """A hash of each input that ignores case and spacing, so that duplicates share it."""
+    soft: NDArray[np.float32] | None = None
+    """Stored probabilities of the classes, with NaN for a row that has none."""
 
     @classmethod
     def write(cls, rows: Iterable[tuple[Input, Any]], folder: Path, identity: slice = WHOLE) -> "Rows":
@@ -64,7 +67,8 @@ class Rows:
         return len(self.positions)
 
     def __getitem__(self, chosen: NDArray[Any] | slice) -> "Rows":
-        return Rows(self.store, self.positions[chosen], self.labels[chosen], self.labelled[chosen], self.keys[chosen])
+        arrays: list[Any] = [self.positions, self.labels, self.labelled, self.keys, self.soft]
+        return Rows(self.store, *(each[chosen] for each in arrays if each is not None))
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return (row for chunk in self.chunks(IMAGES_AT_A_TIME) for row in zip(chunk.inputs(), chunk.gold()))
@@ -83,7 +87,9 @@ class Rows:
         return [label if labelled else None for label, labelled in zip(self.labels.tolist(), self.labelled)]
 
     def relabelled(self, change: Callable[[Any], Any]) -> "Rows":
-        labels = [None if label is None else change(label) for label in self.gold()]
+        return self.with_labels([None if label is None else change(label) for label in self.gold()])
+
+    def with_labels(self, labels: list[Any]) -> "Rows":
         return replace(self, labels=_as_array(labels), labelled=_labelled(labels))
 
     def sample(self, count: int, characters: int | None = None) -> "Rows":
@@ -94,18 +100,30 @@ class Rows:
         sizes = np.cumsum([sum(map(len, parts(text))) for text, _ in sample])
         return sample[: max(LEAST_SAMPLED, int(np.searchsorted(sizes, characters, "right")))]
 
+    def glimpse(self) -> "Rows":
+        """A sample that even a large teacher answers in seconds."""
+        return self.sample(300, characters=60_000)
+
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128()
+        digest = xxhash.xxh3_128(b"" if self.soft is None else self.soft.tobytes())
         for chunk in self.chunks(IMAGES_AT_A_TIME):
             digest.update(json.dumps([chunk.inputs(), chunk.gold()], default=_as_json).encode())
         return digest.hexdigest()
 
     def dataset(self, encode: Callable[[list[Any], list[Any]], Mapping[str, Any]]) -> datasets.Dataset:
         """The columns that `encode` makes of inputs and their labels. It may make several rows of one."""
+
+        def encoded(columns: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
+            rows = self[np.array(numbers)]
+            return {
+                **encode(_as_inputs(columns["input"]), rows.gold()),
+                **({} if rows.soft is None else {SOFT: rows.soft}),
+            }
+
         # Fingerprints of our own spare `datasets` from pickling the tokenizer, for a cache that is never reused.
         chosen = self.store.select(self.positions, new_fingerprint=uuid.uuid4().hex)
         return chosen.map(
-            lambda columns, rows: dict(encode(_as_inputs(columns["input"]), self[np.array(rows)].gold())),
+            encoded,
             with_indices=True,
             batched=True,
             batch_size=4 * IMAGES_AT_A_TIME,

@@ -34,7 +34,9 @@ def find_tables(data: Any, dataset_config: str | None, options: ReadOptions, nee
         else:
             data = _download(str(data), dataset_config)
     parts = data if isinstance(data, Mapping) else {needed: data}
-    tables = {SPLIT_NAMES[name]: [_in_memory(part, name)] for name, part in parts.items() if name in SPLIT_NAMES}
+    tables = {
+        SPLIT_NAMES[name]: [_one_split(part, name, options)] for name, part in parts.items() if name in SPLIT_NAMES
+    }
     if len(tables) < len(SPLIT_NAMES.keys() & parts.keys()):
         raise DistillError(f"Of the splits {listed(parts)}, two could each be the validation split. Keep one.")
     if needed not in tables:
@@ -84,7 +86,9 @@ def _download(name: str, config: str | None) -> Any:
         ) from error
 
 
-def _in_memory(data: Any, split: str) -> Table:
+def _one_split(data: Any, split: str, options: ReadOptions) -> Table:
+    if isinstance(data, str | os.PathLike):
+        return read_table(Path(data).expanduser(), options)
     name = f"the {split} data"
     if isinstance(data, datasets.Dataset):
         for column, kind in data.features.items():

@@ -18,6 +18,7 @@ class Splits:
     train: Rows
     validation: Rows
     test: Rows
+    validation_is_automatic: bool
     test_is_automatic: bool
     notes: list[str]
 
@@ -55,4 +56,6 @@ def complete_splits(given: Mapping[str, Rows]) -> Splits:
             f"{scored.sum()} usable rows leave none for the {empty[0]} split. Add rows (hundreds at the least, for a "
             "useful student), or give a folder of train, validation and test files."
         )
-    return Splits(splits["train"], splits["validation"], splits["test"], "test" in missing, notes)
+    return Splits(
+        splits["train"], splits["validation"], splits["test"], "validation" in missing, "test" in missing, notes
+    )

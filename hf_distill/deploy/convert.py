@@ -21,6 +21,7 @@ from hf_distill.deploy.verify import reference_feeds, refusal
 from hf_distill.errors import DistillError, first_line
 from hf_distill.inference import TorchPredictor
 from hf_distill.models import input_names, only
+from hf_distill.ngrams import NgramsForSequenceClassification
 from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, ONNX_FOLDER
 
 TRACED_ROWS, TRACED_TOKENS = 3, 11
@@ -39,7 +40,8 @@ def export_backend() -> Any:
 def write_graphs(source: TorchPredictor, validation: Validation | None, staging: Path) -> dict[str, Any]:
     """Write both graphs under `staging`, and return what the manifest records of them."""
     model, task, decoder, drafts = source.model, source.task, source.decoder, staging / "drafts"
-    backend = export_backend() if task.exported_as and hasattr(model, "save_pretrained") else with_torch
+    is_stock = hasattr(model, "save_pretrained") and not isinstance(model, NgramsForSequenceClassification)
+    backend = export_backend() if task.exported_as and is_stock else with_torch
     for folder in (drafts, staging / ONNX_FOLDER):
         folder.mkdir()
     traced = task.checked_batches(decoder)[0][:TRACED_ROWS]

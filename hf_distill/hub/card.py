@@ -28,21 +28,22 @@ def write_card(folder: Path, repo_id: str | None = None) -> None:
 def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
     teachers, student = run["teachers"], run["student"]
     task, module = task_named(run["task"]), student.get("module")
+    taught_by, is_ngrams = _taught_by(run), student.get("ngrams")
     metadata: dict[str, Any] = {
-        "library_name": "pytorch" if module else task.library,
+        "library_name": "pytorch" if module or is_ngrams else task.library,
         "pipeline_tag": task.pipeline_tag,
     }
     if bases := [model["name"] for model in teachers or [student] if model["name"]]:
         metadata["base_model"] = bases[0] if len(bases) == 1 else bases
     metadata |= {CARD_KEYWORDS[name]: value for name, value in run.get("card", {}).items()}
     tags = metadata.get("tags", [])
-    ours = {"hf_distill": True, "distillation": teachers, "onnx": "serving" in run}
+    ours = {"hf_distill": True, "distillation": taught_by, "onnx": "serving" in run}
     metadata["tags"] = [*(tag for tag, holds in ours.items() if holds), *([tags] if isinstance(tags, str) else tags)]
     yield f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n{SIGNATURE}"
 
-    yield f"# {_escape(repo_id or ('Distilled student' if teachers else 'Fine-tuned model'))}"
-    depth = f"{student['layers']}-layer " if student["layers"] else ""
-    source = f"distilled from {' and '.join(map(_describe, teachers))}" if teachers else "trained on labels alone"
+    yield f"# {_escape(repo_id or ('Distilled student' if taught_by else 'Fine-tuned model'))}"
+    depth = f"{student['layers']}-layer " if student["layers"] else "bag-of-n-grams " if is_ngrams else ""
+    source = f"distilled from {taught_by}" if taught_by else "trained on labels alone"
     start = f" It started from {_describe(student)}." if student["name"] else ""
     yield f"A {depth}{run['task'].replace('-', ' ')} model, {source}.{start}"
     yield from map(_escape, run.get("notes", ()))
@@ -62,6 +63,8 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
     yield "## Use"
     location = repo_id or "path/to/this/folder"
     code, text = task.example_call(location, run)
+    if is_ngrams:
+        code = f"import hf_distill.ngrams  # it is no transformer, and this adds it to transformers\n{code}"
     yield (
         f"`model.safetensors` holds the `state_dict` of a PyTorch {_escape(module)}."
         if module
@@ -75,6 +78,15 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
     settings = {**run["settings"], "seed": run["seed"], "training rows": run["data"]["rows"]}
     yield _table([["Setting", "Value"], *([name, str(value)] for name, value in settings.items() if value is not None)])
     yield "`distillation.json` records the revisions, the fingerprint of the data and the library versions."
+
+
+def _taught_by(run: Mapping[str, Any]) -> str:
+    if run["settings"].get("teacher_ema"):
+        return "a moving average of itself"
+    if run["settings"].get("soft_label_column"):
+        return "stored soft labels"
+    assistants = [f"a {layers}-layer assistant" for layers in run.get("assistants", ())]
+    return " through ".join([" and ".join(map(_describe, run["teachers"])), *assistants])
 
 
 def _describe(model: Mapping[str, Any]) -> str:

@@ -15,11 +15,15 @@ from hf_distill import __version__
 from hf_distill.arguments import DistillationArguments
 from hf_distill.errors import DistillError
 from hf_distill.models import hub_origin
+from hf_distill.ngrams import NgramsForSequenceClassification
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks.base import Task
 
 LOSS_SETTINGS = ("temperature", "alpha", "hidden_weight", "layer_map", "class_weights", "label_smoothing_factor")
-CHOICES = ("soft_loss", "hidden_loss", "losses", "schedule", "balance_losses", "augment_images")
+CHOICES = (
+    *("soft_loss", "hidden_loss", "losses", "schedule", "balance_losses", "augment_images"),
+    *("teacher_ema", "soft_label_column", "teacher_text_column"),
+)
 """Settings of the loss that are recorded only where they differ from their defaults."""
 TRAINING_SETTINGS = (
     "learning_rate",
@@ -49,12 +53,14 @@ def describe_run(
     settings |= {name: values[name] for name in CHOICES if values[name] != getattr(DistillationArguments, name)}
     settings = json.loads(json.dumps(settings))  # as they will be read back, with lists for tuples
     is_plain = {} if hasattr(student, "save_pretrained") else {"module": type(student).__name__}
+    is_ngrams = {"ngrams": True} if isinstance(student, NgramsForSequenceClassification) else {}
     return {
         "task": task.name,
         "classes": task.classes(student) or (task.classes(teachers[0][0]) if teachers else None),
         "student": origin(student)
         | {"layers": getattr(getattr(student, "config", None), "num_hidden_layers", None)}
-        | is_plain,
+        | is_plain
+        | is_ngrams,
         "teachers": [origin(model) | {"fingerprint": content, "weight": weight} for model, content, weight in teachers],
         "settings": settings | {"processes": args.world_size},
         "seed": args.seed,

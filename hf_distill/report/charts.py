@@ -7,10 +7,11 @@ from itertools import cycle
 from typing import Any
 
 from hf_distill.report.markup import Markup, joined, table, tag
-from hf_distill.results import HEADINGS
+from hf_distill.results import HEADINGS, measure_name
 
 COLOURS = ("#0b6bcb", "#8a8f98", "#c2570c", "#16803c")
-MODEL_COLOURS = dict(zip(("teacher", "baseline", "student", "int8"), COLOURS))
+MORE_COLOURS = ("#7c3aed", "#be185d")
+MODEL_COLOURS = dict(zip(("teacher", "baseline", "student", "int8", "rival"), COLOURS + MORE_COLOURS))
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 500, 290, 56, 16, 12, 44
 CLASSES_SHOWN = 15
 POINTS_DRAWN = 200
@@ -20,16 +21,29 @@ Series = tuple[str, str, Sequence[tuple[float, float]]]
 
 
 def quality_against_latency(models: Sequence[Mapping[str, Any]], measure: str) -> Markup:
-    series = [(m["name"], MODEL_COLOURS[m["key"]], [(m["p50_ms"], 100 * m["metrics"][measure])]) for m in models]
+    series = [
+        (m["name"], MODEL_COLOURS.get(m["key"], MORE_COLOURS[1]), [(m["p50_ms"], 100 * m["metrics"][measure])])
+        for m in models
+    ]
     return _plot(series, "Latency for one row (ms, log scale)", f"{HEADINGS[measure]} (%)", log_x=True)
+
+
+def candidates(search: Mapping[str, Any]) -> Markup:
+    """Each is numbered as in the table, and coloured by what became of it."""
+    points = [(each["p95_ms"], 100 * each["score"]) for each in search["candidates"]]
+    colours = {"chosen": COLOURS[3], "finished": COLOURS[2]}
+    series = [
+        (f"{number}. {each['name']}", colours.get(each["outcome"], COLOURS[1]), [point])
+        for number, (each, point) in enumerate(zip(search["candidates"], points), 1)
+    ]
+    score = f"Validation {measure_name(search['measure'])} (%)"
+    return _plot(series, "p95 latency for one row (ms, log scale)", score, log_x=True, numbered=True)
 
 
 def loss_terms(steps: Sequence[int], terms: Mapping[str, Sequence[float]]) -> Markup:
     size = math.ceil(len(steps) / POINTS_DRAWN)
     series = []
-    for (name, values), colour in zip(
-        terms.items(), cycle((COLOURS[0], *COLOURS[2:], "#7c3aed", "#be185d", COLOURS[1]))
-    ):
+    for (name, values), colour in zip(terms.items(), cycle((COLOURS[0], *COLOURS[2:], *MORE_COLOURS, COLOURS[1]))):
         groups = [(steps[start], values[start : start + size]) for start in range(0, len(steps), size)]
         series.append((name, colour, [(step, sum(group) / len(group)) for step, group in groups if sum(group) > 0]))
     return _plot([each for each in series if each[2]], "Step", "Weighted term (log scale)", log_y=True)
@@ -71,20 +85,20 @@ def confusion_matrix(cells: Sequence[Mapping[str, Any]]) -> Markup:
     return tag("div", tag("table", numbers, *lines, class_="matrix"), class_="scroll")
 
 
-def class_changes(classes: Sequence[Mapping[str, Any]]) -> Markup:
-    """The classes that lose most from teacher to int8 student, and all others behind a fold."""
-    ranked = sorted(classes, key=lambda each: each["int8"] - each["teacher"])
-    largest = max(abs(each["int8"] - each["teacher"]) for each in ranked) or 1
+def class_changes(classes: Sequence[Mapping[str, Any]], reference: str) -> Markup:
+    """The classes that lose most from the reference to the int8 student, and all others behind a fold."""
+    ranked = sorted(classes, key=lambda each: each["int8"] - each[reference])
+    largest = max(abs(each["int8"] - each[reference]) for each in ranked) or 1
 
     def listing(chosen: Sequence[Mapping[str, Any]]) -> Markup:
-        rows: list[list[object]] = [["Class", "", "Change", "Teacher", "int8", "Rows"]]
+        rows: list[list[object]] = [["Class", "", "Change", reference.capitalize(), "int8", "Rows"]]
         for each in chosen:
-            change = each["int8"] - each["teacher"]
+            change = each["int8"] - each[reference]
             bar = tag(
                 "div", class_="bar loss" if change < 0 else "bar", style=f"width:{140 * abs(change) / largest:.0f}px"
             )
             rows.append(
-                [each["name"], bar, f"{100 * change:+.1f}", 100 * each["teacher"], 100 * each["int8"], each["rows"]]
+                [each["name"], bar, f"{100 * change:+.1f}", 100 * each[reference], 100 * each["int8"], each["rows"]]
             )
         return table(rows, text_columns=2)
 
@@ -93,7 +107,14 @@ def class_changes(classes: Sequence[Mapping[str, Any]]) -> Markup:
     return joined([listing(ranked[:CLASSES_SHOWN]), fold])
 
 
-def _plot(series: Sequence[Series], x_title: str, y_title: str, log_x: bool = False, log_y: bool = False) -> Markup:
+def _plot(
+    series: Sequence[Series],
+    x_title: str,
+    y_title: str,
+    log_x: bool = False,
+    log_y: bool = False,
+    numbered: bool = False,
+) -> Markup:
     points = [point for _, _, each in series for point in each]
     place_x, x_ticks = _axis([x for x, _ in points], log_x, LEFT, WIDTH - RIGHT)
     place_y, y_ticks = _axis([y for _, y in points], log_y, HEIGHT - BOTTOM, TOP)
@@ -107,7 +128,9 @@ def _plot(series: Sequence[Series], x_title: str, y_title: str, log_x: bool = Fa
     for y in y_ticks:
         parts.append(tag("line", x1=LEFT, x2=WIDTH - RIGHT, y1=place_y(y), y2=place_y(y)))
         parts.append(tag("text", f"{y:g}", x=LEFT - 6, y=place_y(y) + 4, text_anchor="end"))
-    for name, colour, each in series:
+    for number, (name, colour, each) in enumerate(series, 1):
+        if numbered:
+            parts.append(tag("text", number, x=place_x(each[0][0]) + 9, y=place_y(each[0][1]) + 4))
         if len(each) == 1:
             parts.append(
                 tag("circle", tag("title", name), cx=place_x(each[0][0]), cy=place_y(each[0][1]), r=7, fill=colour)
@@ -115,7 +138,7 @@ def _plot(series: Sequence[Series], x_title: str, y_title: str, log_x: bool = Fa
         else:
             path = " ".join(f"{place_x(x):.1f},{place_y(y):.1f}" for x, y in each)
             parts.append(tag("polyline", points=path, stroke=colour, stroke_width=2, fill="none"))
-    legend = [tag("span", tag("i", style=f"background:{colour}"), name) for name, colour, _ in series]
+    legend = [tag("span", tag("i", style=f"background:{colour}"), name) for name, colour, _ in series if not numbered]
     picture = tag("svg", *parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=f"{y_title} against {x_title}")
     return joined([tag("div", *legend, class_="legend"), picture])
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,13 @@ from hf_distill.tasks.base import Task
 
 NAMES = {
     "teacher": "Teacher",
+    "rival": "n-grams on labels, int8",
     "baseline": "Labels-only student",
     "student": "Distilled student",
     "int8": "int8 student",
 }
+ASSISTANT = "assistant_"
+"""With its number of layers, the key and the folder of a cascade's step."""
 BATCH_SIZE = 32
 TIMED_TEXTS = 100
 FEWEST_BULK_TEXTS, MOST_BULK_TEXTS = 8, 128
@@ -42,6 +45,10 @@ class Contender:
     """While it is scored."""
     parameters: int
     size_mb: float
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name = NAMES.get(self.key) or f"Assistant, {self.key.removeprefix(ASSISTANT)} layers"
 
     def in_report_order(self) -> Decoder:
         """Its decoder, with the classes as the judge's answers number them."""
@@ -85,8 +92,8 @@ def in_pytorch(key: str, predictor: TorchPredictor, classes: Sequence[str], devi
     )
 
 
-def as_served(folder: Path, task: Task, classes: Sequence[str], parameters: int) -> Contender:
+def as_served(folder: Path, task: Task, classes: Sequence[str], parameters: int, key: str = "int8") -> Contender:
     load = partial(Predictor, folder, threads=torch.get_num_threads())
     # One row at a time, as it is timed: dynamic quantization scales each batch as a whole.
     judge = Judge(task, predictor := load(), classes, batch_size=1)
-    return Contender("int8", load, judge, nullcontext, parameters, graph_megabytes(predictor.path))
+    return Contender(key, load, judge, nullcontext, parameters, graph_megabytes(predictor.path))

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 
-from hf_distill.report.verdict import Report, difference, in_points, model
+from hf_distill.report.verdict import Report, difference, has_teacher, in_points, model
 
 Finding = tuple[str, str] | None
 """What was seen, and what to try."""
 
 
 def weak_teacher(report: Report) -> Finding:
-    if report["measure"] == "agreement":
+    if report["measure"] == "agreement" or not has_teacher(report):
         return None
     accuracy = model(report, "teacher")["metrics"].get("accuracy")
     commonest = max((each["rows"] for each in report["classes"]), default=0) / report["scored_rows"]
@@ -44,7 +44,7 @@ def overfitted_teacher(report: Report) -> Finding:
 
 def student_too_small(report: Report) -> Finding:
     fit = report["training_rows"]
-    if not fit or fit["student_agreement"] >= 0.9:
+    if not fit or fit["student_agreement"] is None or fit["student_agreement"] >= 0.9:
         return None
     return (
         f"Even on its training rows, the student agrees with the teacher on only {fit['student_agreement']:.1%}.",
@@ -72,7 +72,17 @@ def no_better_than_labels(report: Report) -> Finding:
         return None
     return (
         f"The distilled student is not clearly ahead of the one trained on labels alone: {in_points(change)}.",
-        "Add texts without labels, try --temperature 2 or a higher --hidden_weight, or use more test rows to tell.",
+        "Add --unlabeled_data, try --temperature 2 or a higher --hidden_weight, or use more test rows to tell.",
+    )
+
+
+def no_better_than_ngrams(report: Report) -> Finding:
+    change = difference(report, "int8", "rival")
+    if change is None or change["outcome"] == "gain" or report["student_is_ngrams"]:
+        return None
+    return (
+        f"The int8 student is not clearly ahead of a bag of n-grams trained on labels alone: {in_points(change)}.",
+        "Try --student ngrams, which is many times faster, or add texts with --unlabeled_data.",
     )
 
 
@@ -112,6 +122,7 @@ CHECKS: dict[str, Callable[[Report], Finding]] = {
     "Student too small": student_too_small,
     "One loss term dominates": one_term_dominates,
     "No better than labels alone": no_better_than_labels,
+    "No better than n-grams": no_better_than_ngrams,
     "int8 damage": int8_damage,
     "Test rows in training": test_rows_in_training,
     "Truncated texts": truncated_texts,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,8 @@ from hf_distill.console import progress
 from hf_distill.data.rows import Rows
 from hf_distill.hardware import cpu_name
 from hf_distill.inference import TorchPredictor
-from hf_distill.report.contenders import NAMES, Contender
+from hf_distill.ngrams import NgramsForSequenceClassification
+from hf_distill.report.contenders import ASSISTANT, Contender
 from hf_distill.report.perturb import perturbed
 from hf_distill.report.statistics import calibration_error, paired_differences, separation
 from hf_distill.tasks.base import Task
@@ -27,8 +29,8 @@ COMPARISONS = (
     ("student", "baseline"),
     ("teacher", "baseline"),
     ("int8", "student"),
+    ("int8", "rival"),
 )
-ROWS_SAMPLED, CHARACTERS_SAMPLED = 300, 60_000
 UNFAMILIAR_ROWS = 1000
 MISTAKES_LISTED = 50
 CHARACTERS_SHOWN = 400
@@ -48,12 +50,15 @@ class Evidence:
 
     def __init__(self, task: Task, contenders: Sequence[Contender], classes: Sequence[str], test: Rows) -> None:
         self.task, self.contenders, self.classes, self.test = task, contenders, classes, test
+        keys = [each.key for each in contenders]
+        self.reference = "teacher" if "teacher" in keys else "student"
+        self.steps = list(pairwise(key for key in keys if key in ("teacher", "student") or key.startswith(ASSISTANT)))
         self.inputs, self.gold = test.inputs(), test.gold()
         self.answers = self._ask(self.inputs, self.gold, show_progress=True)
         self.has_labels = bool(test.labelled.any())
         self.measure = task.main_metric if self.has_labels else "agreement"
         self.scored = np.flatnonzero(test.labelled) if self.has_labels else np.arange(len(test))
-        self.target = self.gold if self.has_labels else list(map(task.as_gold, self.answers["teacher"].values))
+        self.target = self.gold if self.has_labels else list(map(task.as_gold, self.answers[self.reference].values))
         self.tallies = {
             key: self._tally([each.values[row] for row in self.scored], self.scored)
             for key, each in self.answers.items()
@@ -62,9 +67,11 @@ class Evidence:
     def gather(
         self, student: TorchPredictor, train: Rows | None, unfamiliar: Rows | None, metric: Any
     ) -> dict[str, Any]:
-        timed = self.test.sample(ROWS_SAMPLED, CHARACTERS_SAMPLED).inputs()
+        timed = self.test.glimpse().inputs()
         return {
             "task": self.task.name,
+            "student_is_ngrams": isinstance(student.model, NgramsForSequenceClassification),
+            "cascade": self.steps if len(self.steps) > 1 else [],
             "measure": self.measure,
             "test_rows": len(self.test),
             "scored_rows": len(self.scored),
@@ -73,7 +80,7 @@ class Evidence:
             "models": [
                 {
                     "key": each.key,
-                    "name": NAMES[each.key],
+                    "name": each.name,
                     "metrics": self._metrics(each.key, metric),
                     **each.costs(timed),
                 }
@@ -81,7 +88,7 @@ class Evidence:
             ],
             "differences": [
                 {"model": model, "reference": reference, **difference}
-                for model, reference in COMPARISONS
+                for model, reference in dict.fromkeys([*COMPARISONS, *(step[::-1] for step in self.steps)])
                 if {model, reference} <= self.answers.keys() and (self.has_labels or model != "teacher")
                 for difference in self._differences(self.tallies[model], self.tallies[reference])
             ],
@@ -97,12 +104,12 @@ class Evidence:
         }
 
     def _ask(
-        self, inputs: Sequence[Input], gold: Sequence[Any], show_progress: bool = False, keys: Any = NAMES
+        self, inputs: Sequence[Input], gold: Sequence[Any], show_progress: bool = False, keys: Sequence[str] = ()
     ) -> dict[str, Answers]:
         answers = {}
-        for each in (contender for contender in self.contenders if contender.key in keys):
+        for each in (contender for contender in self.contenders if not keys or contender.key in keys):
             with each.on_device():
-                outputs = each.judge.outputs(inputs, gold, f"Scoring the {NAMES[each.key].lower()}" * show_progress)
+                outputs = each.judge.outputs(inputs, gold, f"Scoring the {each.name.lower()}" * show_progress)
             sure = self.task.confidence(each.judge.model.decoder, outputs) if self.task.has_confidence else None
             answers[each.key] = Answers(each.judge.answers(outputs), sure)
         return answers
@@ -122,7 +129,7 @@ class Evidence:
                 predictions=[answers.values[n] for n in rows], references=[self.gold[n] for n in rows]
             )
             scores |= {name: float(score) for name, score in found.items() if isinstance(score, Real)}
-        scores["agreement"] = self._agreement(answers.values, self.answers["teacher"].values)
+        scores["agreement"] = self._agreement(answers.values, self.answers[self.reference].values)
         if self.has_labels and answers.confidence is not None:
             scores["calibration_error"] = calibration_error(
                 answers.confidence[rows], self.task.errors(self.tallies[key]) == 0
@@ -166,7 +173,9 @@ class Evidence:
     def _mistakes(self) -> list[dict[str, Any]]:
         """Where the student is further from the target than the teacher: the worst first, then the most confident."""
         student, decoder = self.answers["int8"], self.contenders[-1].in_report_order()
-        gaps = self.task.errors(self.tallies["int8"]) - self.task.errors(self.tallies["teacher"])
+        gaps = self.task.errors(self.tallies["int8"])
+        if self.reference == "teacher":
+            gaps = gaps - self.task.errors(self.tallies["teacher"])
         sure = np.zeros(len(self.test)) if student.confidence is None else student.confidence
         worst = np.lexsort((-sure[self.scored], -gaps))[: min(MISTAKES_LISTED, np.count_nonzero(gaps > 0))]
         return [
@@ -204,16 +213,15 @@ class Evidence:
 
     def _fit(self, train: Rows, student: TorchPredictor) -> dict[str, Any]:
         """How the models do on the rows that they learnt from."""
-        sample = train.sample(ROWS_SAMPLED, CHARACTERS_SAMPLED)
+        sample = train.glimpse()
         inputs, gold = zip(*self.task.as_scored(list(sample), student.decoder, student.processor))
         answers = self._ask(inputs, gold, keys=("teacher", "student"))
+        teacher = answers["teacher"].values if "teacher" in answers else None
         return {
             "sampled": len(inputs),
             "labelled": sum(label is not None for label in gold),
-            "teacher_accuracy": self.task.score(answers["teacher"].values, gold, self.classes).get(
-                self.task.main_metric
-            ),
-            "student_agreement": self._agreement(answers["student"].values, answers["teacher"].values),
+            "teacher_accuracy": teacher and self.task.score(teacher, gold, self.classes).get(self.task.main_metric),
+            "student_agreement": teacher and self._agreement(answers["student"].values, teacher),
             "in_test": int(np.isin(self.test.keys, train.keys).sum()),
         }
 

@@ -9,7 +9,7 @@ from hf_distill.atomic import write_text
 from hf_distill.hub.card import write_card
 from hf_distill.report.page import render
 from hf_distill.report.verdict import Report, gate_sentence
-from hf_distill.results import as_text, result_rows
+from hf_distill.results import as_text, candidate_rows, result_rows
 from hf_distill.serving.manifest import read_manifest, write_manifest
 
 FORMAT_VERSION = 1
@@ -53,6 +53,7 @@ def record_results(report: Report, student: Path) -> None:
 def for_terminal(report: Report) -> str:
     findings = [f"{each['name']}: {each['seen']} {each['try']}" for each in report["findings"]]
     met = [gate_sentence(gate) for gate in report["gates"] if gate["passed"]]
+    tried = ["", as_text(candidate_rows(report["search"]))] if report["search"] else []
     return "\n".join(
-        ["", as_text(result_rows(report["models"])), "", report["verdict"], *report["notes"], *findings, *met]
+        [*tried, "", as_text(result_rows(report["models"])), "", report["verdict"], *report["notes"], *findings, *met]
     )

@@ -5,8 +5,8 @@ from importlib.resources import files
 
 from hf_distill.report import charts
 from hf_distill.report.markup import Markup, joined, table, tag
-from hf_distill.report.verdict import Report, gate_sentence
-from hf_distill.results import ERRORS, HEADINGS, measure_name, result_rows
+from hf_distill.report.verdict import Report, gate_sentence, has_teacher
+from hf_distill.results import ERRORS, HEADINGS, candidate_rows, measure_name, reference_model, result_rows
 
 HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -47,6 +47,14 @@ def _details(report: Report) -> Iterator[Markup]:
     labelled = report["measure"] != "agreement"
     target = "gold" if labelled else "teacher's"
 
+    if search := report.get("search"):
+        rows = [[number or "", *row] for number, row in enumerate(candidate_rows(search))]
+        yield _section(
+            "The candidates",
+            f"Each as its int8 file, on {search['rows']:,} validation rows, where the teacher scores "
+            f"{100 * search['teacher']:.2f}. The margin allows for the luck of picking among several.",
+            joined([tag("div", tag("div", charts.candidates(search)), class_="pair"), table(rows, text_columns=3)]),
+        )
     differences = [
         [names[each["model"]], names[each["reference"]], HEADINGS[each["metric"]], each["outcome"], _interval(each)]
         for each in report["differences"]
@@ -60,7 +68,7 @@ def _details(report: Report) -> Iterator[Markup]:
         yield _section(
             "Changes by class",
             f"Of the cases of each {target} class, the percent that the model gets right, the largest loss first.",
-            charts.class_changes(report["classes"]),
+            charts.class_changes(report["classes"], reference_model(report["models"])["key"]),
         )
         yield _section(
             "What the int8 student confuses",
@@ -77,8 +85,9 @@ def _details(report: Report) -> Iterator[Markup]:
         ]
         for m in report["mistakes"]
     ]
+    against = "Where the student does worse than the teacher" if labelled else "Disagreements with the teacher"
     yield _section(
-        "Where the student does worse than the teacher" if labelled else "Disagreements with the teacher",
+        against if has_teacher(report) else "The student's mistakes",
         "The int8 student's answers, the worst and the most confident first." if mistakes else "There are none.",
         table(
             [["Input", f"{target.capitalize()} answer", "Student", "Test row", "Confidence"], *mistakes], text_columns=3

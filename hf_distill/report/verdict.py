@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hf_distill.results import measure_name
+from hf_distill.results import measure_name, reference_model
 
 Report = Mapping[str, Any]
 
@@ -23,12 +23,20 @@ def in_points(change: Report) -> str:
     return f"{middle} points (95% interval {low} to {high})"
 
 
+def has_teacher(report: Report) -> bool:
+    return reference_model(report["models"])["key"] == "teacher"
+
+
 def verdict(report: Report) -> str:
-    teacher, int8 = model(report, "teacher"), model(report, "int8")
+    reference, int8 = reference_model(report["models"]), model(report, "int8")
     costs = (
-        f"The int8 student is {teacher['p50_ms'] / int8['p50_ms']:.1f} times as fast as the teacher "
-        f"at {int8['size_mb'] / teacher['size_mb']:.0%} of its size"
+        f"The int8 student is {reference['p50_ms'] / int8['p50_ms']:.1f} times as fast as "
+        f"{_reference_name(report)} at {int8['size_mb'] / reference['size_mb']:.0%} of its size"
     )
+    if not has_teacher(report):
+        return (
+            f"{costs}, and scores {100 * int8['metrics'][report['measure']]:.2f} in {measure_name(report['measure'])}."
+        )
     change, measure = difference(report, "int8", "teacher"), report["measure"]
     if measure == "agreement" or change is None:
         return f"{costs}, and agrees with it on {int8['metrics']['agreement']:.1%} of the test rows."
@@ -49,29 +57,46 @@ def notes(report: Report, teacher_may_know_test: bool) -> list[str]:
     if change and report["measure"] != "agreement":  # a distilled student would win at agreement by construction
         outcome = {"gain": "helped", "loss": "hurt", "no clear difference": "made no clear difference"}
         sentences.append(f"Against labels alone, distillation {outcome[change['outcome']]}: {in_points(change)}.")
+    names = {each["key"]: each["name"] for each in report["models"]}
+    sentences += [
+        f"{names[key]} against the step before it: {in_points(change)}."
+        for before, key in report["cascade"]
+        if (change := difference(report, key, before))
+    ]
     sentences.append(
-        f"Scores are in percent, on {report['scored_rows']:,} test rows; agreement is with the teacher. Latency is for "
-        f"one row, preprocessing included, on {report['threads']} thread(s) of {report['cpu']}: the int8 student in "
+        f"Scores are in percent, on {report['scored_rows']:,} test rows; agreement is with "
+        f"{_reference_name(report)}. Latency is for one row, preprocessing included, on {report['threads']} "
+        f"thread(s) of {report['cpu']}: int8 models in "
         "ONNX Runtime, and the others in PyTorch."
     )
     return sentences
 
 
-def gates(report: Report, max_drop: float | None, max_latency_ms: float | None) -> list[dict[str, Any]]:
+def _reference_name(report: Report) -> str:
+    return "the teacher" if has_teacher(report) else "the student in PyTorch"
+
+
+def gates(report: Report, limits: Mapping[str, float]) -> list[dict[str, Any]]:
     """Each limit that was set, with what the int8 student reached."""
-    change = difference(report, "int8", "teacher") or {}
-    reached = [
-        ("max_drop", max_drop, -100 * change["difference"], f"points of {measure_name(report['measure'])} lost"),
-        ("max_latency_ms", max_latency_ms, model(report, "int8")["p95_ms"], "ms at p95"),
-    ]
+    change, int8 = difference(report, "int8", "teacher") or {"difference": 0}, model(report, "int8")
+    return check_limits(limits, -100 * change["difference"], int8, report["measure"])
+
+
+def check_limits(limits: Mapping[str, float], drop: float, costs: Report, measure: str) -> list[dict[str, Any]]:
+    reached = {
+        "max_drop": (drop + 0.0, f"points of {measure_name(measure)} lost"),
+        "max_latency_ms": (costs["p95_ms"], "ms at p95"),
+        "max_size_mb": (costs["size_mb"], "MB"),
+    }
     return [
         # Rounded, or a drop of exactly the limit could miss it by an error in the last bit.
-        {"name": name, "limit": limit, "value": value + 0.0, "unit": unit, "passed": round(value, 9) <= limit}
-        for name, limit, value, unit in reached
-        if limit is not None
+        {"name": name, "limit": limits[name], "value": value, "unit": unit, "passed": round(value, 9) <= limits[name]}
+        for name, (value, unit) in reached.items()
+        if name in limits
     ]
 
 
 def gate_sentence(gate: Report) -> str:
     outcome = "met" if gate["passed"] else "missed"
-    return f"--{gate['name']} {gate['limit']:g} is {outcome}: {gate['value']:.2f} {gate['unit']}."
+    excess = "" if gate["passed"] else f", which is {gate['value'] - gate['limit']:.3g} too many"
+    return f"--{gate['name']} {gate['limit']:g} is {outcome}: {gate['value']:.2f} {gate['unit']}{excess}."

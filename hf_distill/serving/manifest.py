@@ -10,6 +10,7 @@ from hf_distill.errors import DistillError
 MANIFEST = "distillation.json"
 FORMAT_VERSION = 1
 
+CANDIDATES_FOLDER = "candidates"
 ONNX_FOLDER = "onnx"
 FP32_FILE = f"{ONNX_FOLDER}/model.onnx"
 INT8_FILE = f"{ONNX_FOLDER}/model_quantized.onnx"

@@ -39,7 +39,7 @@ class Embeddings(Grouped, Task):
     name, pipeline_tag = "embeddings", "sentence-similarity"
     library = "sentence-transformers"
     model_class, head = AutoModel, BARE
-    learns_without_labels = True
+    learns_without_labels = takes_any_texts = True
     soft_losses = ("distance", "similarity", "mse")
     main_metric, metrics = "spearman", ("spearman", "pearson")
     takes_metric = True
@@ -65,7 +65,10 @@ class Embeddings(Grouped, Task):
         return [name for name in super().untrained(model) if not name.startswith(("pooler.", sentences.HEAD))]
 
     def rebuild(self, model: Any, config: Any) -> Any:
-        return sentences.attach_head(type(model)(config), sentences.SentenceHead(getattr(config, sentences.HEAD)))
+        layout = getattr(config, sentences.HEAD)
+        if config.hidden_size != model.config.hidden_size:  # `adopt` gives it a layer back to the teacher's width
+            layout = {**layout, "dense": []}
+        return sentences.attach_head(type(model)(config), sentences.SentenceHead(layout))
 
     def adopt(self, student: Any, teachers: Sequence[Any]) -> None:
         """The teacher's pooling and norm, and a last linear layer if that is needed to reach its width."""

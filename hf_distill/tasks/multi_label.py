@@ -47,6 +47,9 @@ class MultiLabel(Task):
     soft_losses = ("kl", "reverse_kl", "jsd", "mse")
     main_metric, metrics = "micro_f1", ("micro_f1", "macro_f1")
 
+    def soft_labels_sum_to_one(self) -> bool:
+        return False
+
     def fits(self, head: Head) -> bool:
         return super().fits(head) and head.outputs != 1
 
@@ -121,6 +124,9 @@ class MultiLabel(Task):
             gains = (truth[order, label] - reached.max() / 2).cumsum()
             thresholds[label] = _after(scores[order, label], int(gains.argmax()))
         return {"thresholds": thresholds}
+
+    def likeliest(self, probabilities: Array) -> Any:
+        return tuple(np.flatnonzero(probabilities >= 0.5).tolist())
 
     def decide(self, decoder: Any, outputs: Sequence[Any]) -> list[Any]:
         return [tuple(np.flatnonzero(row).tolist()) for row in decoder.chosen(np.array(outputs))]

@@ -25,7 +25,6 @@ from hf_distill.tasks.base.reading import Number, Reader, Teacher, present
 from hf_distill.tasks.base.training import Example, label_of, weighted_mean
 
 SCORE_NAMES = ("label", "score", "similarity", "similarityscore", "rating", "target")
-ROWS_CHECKED = 300
 SAME_SCALE, NEGLIGIBLE = 2.0, 0.1
 """A teacher is on the labels' scale unless stretching them halves its squared error, by a tenth of their variance."""
 
@@ -55,7 +54,7 @@ class Regression(Task):
         """A cross-encoder may give logits for labels from 0 to 5, and then the two terms would pull apart."""
         splits = without_hidden_labels(splits)
         rows = splits["train" if "train" in splits else "test"]
-        if teacher is None or len(sample := rows[rows.labelled].sample(ROWS_CHECKED, 60_000)) < 2:
+        if teacher is None or len(sample := rows[rows.labelled].glimpse()) < 2:
             return splits
         outputs, labels = teacher(sample.inputs()), np.array(sample.gold())
         if outputs.shape[1] != 1:

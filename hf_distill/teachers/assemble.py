@@ -24,7 +24,8 @@ from hf_distill.teachers.ensemble import Ensemble
 from hf_distill.teachers.live import LiveTeacher
 from hf_distill.teachers.retokenizing import find_text_columns, same_tokens
 from hf_distill.teachers.store import RowStore
-from hf_distill.teachers.views import TEACHER_PREFIX, Example, OwnPixels, OwnTokens, View, WithSegments
+from hf_distill.teachers.stored import StoredTeacher
+from hf_distill.teachers.views import TEACHER_PREFIX, Example, OtherColumn, OwnPixels, OwnTokens, View, WithSegments
 
 CACHE_FOLDER = "teacher_cache"
 
@@ -43,6 +44,7 @@ class Teachers(Ensemble):
         dtype: torch.dtype,
         shortcuts: bool,
         cached: bool,
+        stored: StoredTeacher | None = None,
     ) -> None:
         """`student` is the model and its processor. `plan` has the `args`, and the `temperature` at each step."""
         args = plan.args
@@ -52,16 +54,16 @@ class Teachers(Ensemble):
                 f"teacher_processing_class has {len(processors)} entries for {len(models)} teachers. "
                 "Give one for each, with None for a teacher that is stored with its tokenizer."
             )
-        weights = _weights(args.teacher_weights, len(models))
+        weights = [1.0] if stored else shares(args.teacher_weights, len(models))
         self.models, self.fingerprints = models, list(map(fingerprint, models))
-        self.own_views: list[View] = []
+        self.own_views: list[View] = [stored] if stored else []
         self.caches: list[CachedTeacher] = []
         cache_folder = Path(args.teacher_cache_dir or Path(args.output_dir or ".", CACHE_FOLDER)).expanduser()
         open_store = partial(RowStore, cache_folder, max_bytes=int(args.teacher_cache_max_gb * 1e9), in_use=set())
 
         # A student that does not name its classes has those of the first teacher that does.
         named = [names for names in map(task.classes, (student[0], *models)) if names and not are_placeholders(names)]
-        members = []
+        members: list[Teacher] = [stored] if stored else []
         for index, teacher in enumerate(zip(models, processors)):
             model = teacher[0]
             check_fit(task, Head.of(model), "teacher")
@@ -78,13 +80,14 @@ class Teachers(Ensemble):
             sides = [
                 (each, task.load_processor(each) if given is None else given) for each, given in (student, teacher)
             ]
-            view = VIEWS[task.main_input](f"{TEACHER_PREFIX}{index}.", *sides, examples, task, args)
+            choose_view: Any = _view_of_another_column if args.teacher_text_column else VIEWS[task.main_input]
+            view = choose_view(f"{TEACHER_PREFIX}{index}.", *sides, examples, task, args)
             if view.columns:
                 self.own_views.append(view)
             class_order(task.classes(student[0]), task.classes(model))
             order = class_order(next(iter(named), None), task.classes(model))
             members.append(AdaptedTeacher(source, task, view, input_names(model), order))
-        super().__init__(members, weights, lambda outputs, shares: task.mix(outputs, shares, plan.temperature))
+        super().__init__(members, weights, lambda outputs, each: task.mix(outputs, each, plan.temperature))
 
     def columns(self) -> list[str]:
         """The columns of the data set that a teacher reads."""
@@ -96,7 +99,7 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _weights(given: Sequence[float] | None, count: int) -> list[float]:
+def shares(given: Sequence[float] | None, count: int) -> list[float]:
     weights = [1.0] * count if given is None else given
     if len(weights) != count or (count and not sum(weights)):
         raise DistillError(f"teacher_weights is {given} for {count} teacher(s). Give one for each, not all zero.")
@@ -150,6 +153,17 @@ def _view_of_texts(
     # Where each of the student's tokens needs a target, the teacher must not stop short of them.
     limit = length_limit(model, tokenizer, None if task.outputs_by_token else args.max_length)
     return OwnTokens(prefix, (student_tokenizer, tokenizer), columns or ("text",), limit, task.outputs_by_token)
+
+
+def _view_of_another_column(
+    prefix: str, _student: Any, teacher: tuple[Any, Any], examples: Sequence[Example], _task: Task, args: Any
+) -> View:
+    (model, tokenizer), column = teacher, args.teacher_text_column
+    if examples and column not in examples[0]:
+        raise DistillError(f"teacher_text_column is {column!r}, but the data has {listed(examples[0])}. Name one.")
+    if not hasattr(tokenizer, "pad_token_id"):
+        raise DistillError("teacher_text_column needs the teacher's tokenizer. Pass it as teacher_processing_class.")
+    return OtherColumn(prefix, column, copy.deepcopy(tokenizer), length_limit(model, tokenizer, args.max_length))
 
 
 VIEWS: dict[str, Callable[..., View]] = {"input_ids": _view_of_texts, "pixel_values": _view_of_images}

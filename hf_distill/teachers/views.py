@@ -95,12 +95,7 @@ class OwnTokens(View):
         return {self.prefix + name: tensor for name, tensor in tensors.items()}
 
     def inputs(self, batch: Batch) -> dict[str, Tensor]:
-        if self.prefix + "input_ids" not in batch:
-            raise DistillError(
-                f"The teacher has its own tokenizer, but this batch was not made from the column {self.texts[0]!r} "
-                "by the trainer's collator. Keep that column in every data set that the teacher reads."
-            )
-        own = {name.removeprefix(self.prefix): value for name, value in batch.items() if name.startswith(self.prefix)}
+        own = _own(batch, self.prefix, self.texts[0])
         return {name: value for name, value in own.items() if name not in (FORWARD, BACKWARD)}
 
     def alignment(self, batch: Batch, device: torch.device) -> Alignment:
@@ -115,6 +110,38 @@ class OwnTokens(View):
                 "Keep the text as it was tokenized, or use no term on features."
             )
         return Alignment(*on_device([batch[self.prefix + name] for name in (FORWARD, BACKWARD)], device))
+
+
+class OtherColumn(View):
+    """The teacher reads a text that goes with the student's input, such as its translation or its caption."""
+
+    def __init__(self, prefix: str, column: str, tokenizer: Any, max_length: int) -> None:
+        self.prefix, self.columns, self.tokenizer, self.max_length = prefix, (column,), tokenizer, max_length
+
+    def collate(self, examples: Sequence[Example], batch: Batch) -> dict[str, Tensor]:
+        if self.columns[0] not in examples[0]:
+            return {}
+        texts = [texts_of(row, self.columns)[0] for row in model_rows(examples)]
+        encoded = self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt")
+        return {self.prefix + name: tensor for name, tensor in encoded.items()}
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        return _own(batch, self.prefix, self.columns[0])
+
+    def alignment(self, batch: Batch, device: torch.device) -> Alignment:
+        raise DistillError(
+            "With teacher_text_column, the two models read different inputs, whose tokens cannot be compared. "
+            "Use a task with one answer for each row, and no term on the tokens' states."
+        )
+
+
+def _own(batch: Batch, prefix: str, column: str) -> dict[str, Tensor]:
+    if prefix + "input_ids" not in batch:
+        raise DistillError(
+            f"The teacher reads its own tokens, but this batch was not made from the column {column!r} "
+            "by the trainer's collator. Keep that column in every data set that the teacher reads."
+        )
+    return {name.removeprefix(prefix): value for name, value in batch.items() if name.startswith(prefix)}
 
 
 def _placed(aligned: Any, places: Tensor) -> Tensor:

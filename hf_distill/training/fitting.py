@@ -19,6 +19,7 @@ from hf_distill.serving.manifest import read_manifest
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.tasks.base import Batch
 from hf_distill.teachers.assemble import Teachers
+from hf_distill.teachers.average import MovingAverage
 from hf_distill.training.counting import CountingTrainer
 from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.mapping import map_features
@@ -32,6 +33,7 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
     args: DistillationArguments
     teachers: Teachers
     loss_plan: LossPlan
+    average: MovingAverage | None
     projectors: Projectors | None = None
     terms: ClassVar[Mapping[str, Term]] = {}
     """A subclass's declarations, by the term's name: "soft", "hard", "hidden" or a key of `extra_losses`."""
@@ -103,6 +105,8 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self.fit_to_student()
         self.check_checkpoint(resume_from_checkpoint)
+        if self.average is not None:
+            self.average.load(Path(resume_from_checkpoint))
         self._attach_projectors()
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
@@ -121,7 +125,9 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
             if self.projectors is not None and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
                 self.projectors.detach(self.model)
 
-    def resumable_state(self) -> dict[str, Any]:
+    def save_resumable(self, checkpoint: Path) -> dict[str, Any]:
+        if self.average is not None:
+            self.average.save(checkpoint)
         totals = {name: each.tolist() for name, each in self.balance.totals.items()}
         return {"term_totals": totals} if totals else {}
 

@@ -73,6 +73,8 @@ class LossPlan:
             )
         if self.args.class_weights is not None and not task.takes_class_weights:
             raise DistillError(f"The task {task.name} has no classes to weigh against each other. Drop class_weights.")
+        if self.args.soft_label_column and self.on_features:
+            raise DistillError("Stored soft labels have no hidden states. Use no term on features, or use a teacher.")
         if self.has_teacher and self.args.schedule == LAYERS_FIRST and not self.on_features:
             raise DistillError(f"schedule={LAYERS_FIRST!r} needs a term on features. Set hidden_weight above 0.")
 

@@ -1,6 +1,6 @@
 """Filling the teacher's cache in one pass of large, sorted batches, which is faster than batch by batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -48,21 +48,26 @@ class Prefill(TrainerCallback):
         return bool(self.caches) and all(cache.stores and cache.is_storing for cache in self.caches)
 
     def _fill(self, dataset: Any, collate: Any, args: Any) -> None:
-        tokens = TOKENS_ON_A_CPU if args.device.type == "cpu" else TOKENS_ON_A_GPU
-        batches = length_batches(_lengths(dataset), STEPS_IN_A_BATCH * args.train_batch_size, tokens)
-        share = batches[args.process_index :: args.world_size]
-        # With a generator of its own, it leaves the random numbers that dropout draws as they would be without it.
-        loader = DataLoader(
-            dataset,
-            batch_sampler=share,
-            collate_fn=collate,
-            num_workers=args.dataloader_num_workers,
-            generator=torch.Generator(),
-        )
-        for batch in loader if args.disable_tqdm else progress("Running the teacher", loader, leave=False):
+        for batch in in_large_batches(dataset, collate, args):
             self.consult(batch)
             if not self._storing():
                 break
+
+
+def in_large_batches(dataset: Any, collate: Any, args: Any) -> Iterable[Batch]:
+    """This process's share of the rows."""
+    tokens = TOKENS_ON_A_CPU if args.device.type == "cpu" else TOKENS_ON_A_GPU
+    batches = length_batches(_lengths(dataset), STEPS_IN_A_BATCH * args.train_batch_size, tokens)
+    share = batches[args.process_index :: args.world_size]
+    # With a generator of its own, it leaves the random numbers that dropout draws as they would be without it.
+    loader = DataLoader(
+        dataset,
+        batch_sampler=share,
+        collate_fn=collate,
+        num_workers=args.dataloader_num_workers,
+        generator=torch.Generator(),
+    )
+    return loader if args.disable_tqdm else progress("Running the teacher", loader, leave=False)
 
 
 def _repeats(loader: Any) -> bool:

@@ -32,8 +32,8 @@ class PublishingTrainer(Trainer):
         """The content of `distillation.json`."""
         raise NotImplementedError
 
-    def resumable_state(self) -> dict[str, Any]:
-        """What only a checkpoint's `distillation.json` holds."""
+    def save_resumable(self, checkpoint: Path) -> dict[str, Any]:
+        """Write what only a checkpoint holds, and return the part of it that goes in `distillation.json`."""
         raise NotImplementedError
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
@@ -55,7 +55,7 @@ class PublishingTrainer(Trainer):
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        state = self.resumable_state() if self._saving_checkpoint else {}
+        state = self.save_resumable(folder) if self._saving_checkpoint else {}
         write_manifest(folder, self.lineage() | drop_stale_export(folder) | state)
         if not self._saving_checkpoint:
             write_card(folder)

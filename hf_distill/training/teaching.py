@@ -31,6 +31,7 @@ from hf_distill.training.guards import check_collator, check_dataset_labels, wat
 from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.prefill import Prefill
 from hf_distill.training.setup import choose_task, first_examples, load_student
+from hf_distill.training.sources import check_one_source, moving_average, stored_teacher
 from hf_distill.training.variation import Epoch, VaryingCollator
 
 
@@ -57,6 +58,7 @@ class TeachingTrainer(FittingTrainer):
         if not isinstance(args, DistillationArguments):
             raise DistillError(f"args is a {type(args).__name__}. Use DistillationArguments, which extends it.")
         check_collator(data_collator)
+        check_one_source(bool(as_list(teacher_model)), args)
         self._examples = examples = first_examples(train_dataset)
         self.task = task = choose_task(args.task, model, as_list(teacher_model), examples)
         for example in examples:
@@ -76,7 +78,14 @@ class TeachingTrainer(FittingTrainer):
             raise DistillError(f"label_names is {args.label_names}. Drop it, and name the labels {task.label_names}.")
         self.label_names = list(task.label_names)
         self.provenance = {}
-        self.loss_plan = LossPlan(args, bool(teachers), lambda: self.state.global_step / max(self.state.max_steps, 1))
+        stored = stored_teacher(self.model, args, task, train_dataset, examples)
+        self.average = moving_average(self.model, args, self.model_init is not None)
+        if self.average is not None:
+            teachers, teacher_processing_class = [self.average.model], [processing_class]
+            self.add_callback(self.average)
+        self.loss_plan = LossPlan(
+            args, bool(teachers or stored), lambda: self.state.global_step / max(self.state.max_steps, 1)
+        )
         self.loss_plan.check(task)
 
         varies = task.varies(args, next(iter(examples), {}))
@@ -89,7 +98,8 @@ class TeachingTrainer(FittingTrainer):
             self.loss_plan,
             PRECISIONS.get(self.accelerator.mixed_precision, torch.float32),
             shortcuts=self.reads_are_known(),
-            cached=args.teacher_cache == "on" or (args.teacher_cache == "auto" and not varies),
+            cached=not self.average and (args.teacher_cache == "on" or (args.teacher_cache == "auto" and not varies)),
+            stored=stored,
         )
         self.teacher_model = teachers[0] if len(teachers) == 1 else teachers
         if self.teachers.own_views:

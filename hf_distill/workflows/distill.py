@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 
-from hf_distill.console import is_main_process, quiet_libraries, say
-from hf_distill.deploy.convert import export_backend
+from hf_distill.console import is_main_process, say
 from hf_distill.deploy.export import export_onnx, is_exported
 from hf_distill.deploy.validation import Examples
 from hf_distill.errors import DistillError
-from hf_distill.hardware import training_threads, tuned_process, usable_cores
+from hf_distill.hardware import usable_cores
 from hf_distill.hub.push import create_repository, push_student
-from hf_distill.models import ModelSource, trusting_remote_code, with_saved_weights
+from hf_distill.models import ModelSource, with_saved_weights
+from hf_distill.report.contenders import ASSISTANT
 from hf_distill.report.files import record_results, weighted_terms
 from hf_distill.results import COSTS
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.workflows import stages
+from hf_distill.workflows.budget import Budget
 from hf_distill.workflows.loading import Loaded, load
-from hf_distill.workflows.preparation import Job, prepare
+from hf_distill.workflows.preparation import Job, prepared
 from hf_distill.workflows.report import Comparison, enforce_gates, make_report
 from hf_distill.workflows.run import Run
-from hf_distill.workflows.stages import build_student, distil_student, fine_tune_teacher, train_baseline
+from hf_distill.workflows.starts import build_student
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,12 @@ class DistillResult:
     """Set if the teacher had to be fine-tuned."""
     report_path: Path
     metrics: dict[str, dict[str, float]]
-    """The table's figures for "teacher", "baseline", "student" and "int8". Empty on all but the first process."""
+    """The table's figures by each model's key, such as "teacher" and "int8". Empty on all but the first process."""
     repo_id: str | None = None
 
 
 def distill(
-    teacher: ModelSource | None = None,
+    teacher: ModelSource | list[ModelSource] | None = None,
     student: ModelSource | None = None,
     data: Any = None,
     output_dir: str | os.PathLike[str] | None = None,
@@ -50,12 +52,13 @@ def distill(
 ) -> DistillResult:
     """Fine-tune the teacher if it needs it, distil it, export the student as int8 ONNX and write the report.
 
-    After an interruption, the same call goes on from the last finished step. A missed `max_drop` or `max_latency_ms`
-    raises `GateError`, with every file kept and nothing pushed.
+    After an interruption, the same call goes on from the last finished step. A missed `max_drop`, `max_latency_ms` or
+    `max_size_mb` raises `GateError`, with every file kept and nothing pushed.
 
     Args:
-        teacher: A Hub id, a folder or a loaded model, which is left as it is.
-        student: The same, or a plain `nn.Module`. Without it, `student_layers` cuts one from the teacher.
+        teacher: A Hub id, a folder or a loaded model, which is left as it is; a list of them; or none.
+        student: The same, a plain `nn.Module`, or "ngrams". Without it, `student_layers` cuts one from the teacher,
+            or those three limits choose one.
         data: A file, a folder of train, validation and test files, a Hub id, a `Dataset`, a `DataFrame`, or a
             mapping of splits to either.
         output_dir: The run's folder.
@@ -64,35 +67,28 @@ def distill(
         **options: Any field of `RunSettings` or `DistillationArguments`.
     """
     given = {"teacher": teacher, "student": student, "data": data, "output_dir": output_dir, **options}
-    with quiet_libraries(), tuned_process():
-        run = Run(given)
-        with trusting_remote_code(run.settings.trust_remote_code), run.folder.occupied() as scratch:
-            # Whatever can be refused is refused before the first training step.
-            run.check_start()
-            export_backend()
-            torch.set_num_threads(run.settings.threads or training_threads())
-            for note in run.notes:
-                say(note)
-            job = prepare(run, scratch, teacher_tokenizer, student_tokenizer)
-            repo_id = _create_repository(run)
-            run.begin(job.contents)
-
-            _train(run, job)
-            metrics = _deliver(run, job, repo_id) if is_main_process() else {}
-    teacher_dir = None if job.teacher.trained else run.folder.teacher
+    with prepared(given, teacher_tokenizer, student_tokenizer) as (run, job):
+        repo_id = _create_repository(run)
+        run.begin(job.contents())
+        _train(run, job)
+        metrics = _deliver(run, job, repo_id) if is_main_process() else {}
+    teacher_dir = run.folder.teacher if job.teacher and not job.teacher.trained else None
     return DistillResult(run.folder.student, teacher_dir, run.folder.report, metrics, repo_id)
 
 
 def _train(run: Run, job: Job) -> None:
+    budget = Budget(run, job) if run.settings.is_budget else None  # first, since it may refuse the limits
     precision = "bf16" if run.args.bf16 else "fp16" if run.args.fp16 else "fp32"
     workers = f"{run.args.world_size} process(es) of {torch.get_num_threads()} thread(s)"
-    say(f"Training on {run.args.device.type} in {precision}: {workers}.")
-    if not job.teacher.trained:
-        fine_tune_teacher(run, job)
-    start = build_student(run, job)
-    distil_student(run, job, start)
-    if run.settings.baseline and job.splits.train.labelled.any():
-        train_baseline(run, job, start)
+    alone = "" if stages.is_taught(run) else " There is no teacher, so the student learns from the labels alone."
+    say(f"Training on {run.args.device.type} in {precision}: {workers}.{alone}")
+    stages.fine_tune_teacher(run, job)
+    if budget is None:
+        last_step = stages.distil_assistants(run, job)
+        stages.distil_student(run, last_step, untrained := build_student(run, last_step))
+    else:
+        untrained = budget.choose()
+    stages.train_baseline(run, job, untrained)
 
 
 def _deliver(run: Run, job: Job, repo_id: str | None) -> dict[str, dict[str, float]]:
@@ -131,12 +127,14 @@ def _export(run: Run, job: Job) -> None:
 
 def _comparison(run: Run, job: Job) -> Comparison:
     # The students are loaded afresh: the objects that were trained still run in mixed precision.
-    folders = {"baseline": run.folder.baseline, "student": run.folder.student}
-    students = {role: (_trained(job, at, role), read_manifest(at)) for role, at in folders.items() if role in run.done}
-    record = read_manifest(Path(job.teacher.model.name_or_path))
-    trained_by_us = record.get("data") == job.data
+    assistants = map(run.folder.assistant, run.settings.assistant_layers or ())
+    folders = [at for at in (*assistants, run.folder.baseline, run.folder.student) if at.name in run.done]
+    models = {at.name: (_trained(job, at), read_manifest(at)) for at in folders}
+    search = run.done["student"].get("search")
+    if job.teacher is not None:
+        models = {"teacher": (job.teacher, read_manifest(Path(job.teacher.model.name_or_path))), **models}
     return Comparison(
-        models={"teacher": (job.teacher, record), **students},
+        models=models,
         served=run.folder.student,
         classes=job.classes.names,
         test=job.splits.test,
@@ -144,16 +142,21 @@ def _comparison(run: Run, job: Job) -> Comparison:
         validation=job.splits.validation,
         unfamiliar=job.unfamiliar,
         metric=job.metric,
-        loss=weighted_terms(run.done["student"]["history"], vars(run.args)),
-        teacher_may_know_test=job.splits.test_is_automatic and not trained_by_us,
-        notes=[*job.splits.notes, *run.notes],
+        scratch=job.scratch,
+        loss=weighted_terms(
+            run.done["student"]["history"], vars(run.args) | ({} if stages.is_taught(run) else {"alpha": 0})
+        ),
+        is_distilled=stages.is_taught(run),
+        teacher_may_know_test=job.splits.test_is_automatic and job.teacher_may_know_the_data(),
+        notes=[*(search["notes"] if search else ()), *job.splits.notes, *run.notes],
+        search=search,
     )
 
 
-def _trained(job: Job, folder: Path, role: str) -> Loaded:
-    if job.student and job.student.is_plain:
+def _trained(job: Job, folder: Path) -> Loaded:
+    if job.student and job.student.is_plain and not folder.name.startswith(ASSISTANT):
         return replace(job.student, model=with_saved_weights(job.student.model, folder))
-    return load(folder, job.task, role)
+    return load(folder, job.task, folder.name)
 
 
 def _push(run: Run, repo_id: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
@@ -16,7 +16,11 @@ from hf_distill.arguments import DistillationArguments
 from hf_distill.atomic import write_text
 from hf_distill.errors import DistillError
 from hf_distill.limits import CONFIG_BYTES, check_size
-from hf_distill.workflows.settings import ReportSettings, RunSettings, check_names
+from hf_distill.ngrams import NGRAMS
+from hf_distill.teachers.assemble import as_list
+from hf_distill.workflows.settings import FOR_A_BUDGET, SHAPE, RunSettings, check_names
+
+Settings = TypeVar("Settings")
 
 INHERITED_IN_HELP = {
     *("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "seed", "bf16"),
@@ -25,17 +29,23 @@ INHERITED_IN_HELP = {
 # A replay replaces nothing, on the disk or on the Hub, and trusts no code, unless it is asked to again.
 NOT_REPLAYED = ("overwrite", "trust_remote_code", "push_to_hub", "hub_token", "push_to_hub_token")
 # What a config says that no longer holds once a flag gives another value for the key.
-OUTDATED_BY = {"student": ("student_layers", "notes"), "student_layers": ("notes",), "data": ("notes",)}
+OUTDATED_BY = {
+    "student": (*SHAPE, *FOR_A_BUDGET, "notes"),
+    **dict.fromkeys(SHAPE, (*FOR_A_BUDGET, "notes")),
+    "teacher": ("teacher_weights",),
+    "data": ("notes",),
+}
 
 
-def read_flags(argv: Sequence[str] | None = None, **parser_options: Any) -> dict[str, Any]:
+def read_flags(argv: Sequence[str] | None = None, parents: Sequence[Any] = (), **parser_options: Any) -> dict[str, Any]:
     """The settings for `distill()` that the flags and their --config file give, and no others."""
     parser = HfArgumentParser(
         [RunSettings, DistillationArguments],
-        usage="%(prog)s --teacher ID --data PATH_OR_ID --student_layers N --output_dir FOLDER [options]",
+        usage="%(prog)s --teacher ID --data PATH (--student_layers N | --max_drop POINTS) --output_dir OUT [options]",
         epilog="Every other field of transformers.TrainingArguments is a flag too.",
         formatter_class=argparse.HelpFormatter,
         allow_abbrev=False,
+        parents=parents,
         **parser_options,
     )
     parser.add_argument("--config", type=Path, help="A YAML or JSON file of these settings, such as a run's own.")
@@ -54,27 +64,27 @@ def read_flags(argv: Sequence[str] | None = None, **parser_options: Any) -> dict
     return vars(parser.parse_args(words)) | flags
 
 
-def read_report_flags(argv: Sequence[str], **parser_options: Any) -> ReportSettings:
-    parser = HfArgumentParser(
-        ReportSettings,
-        usage="%(prog)s --teacher ID --student ID --data TEST_FILE --output_dir FOLDER [options]",
-        **parser_options,
-    )
-    return ReportSettings(**vars(parser.parse_args(argv)))
+def read_settings(kind: type[Settings], argv: Sequence[str], **parser_options: Any) -> Settings:
+    """For a command that takes no training arguments."""
+    return kind(**vars(HfArgumentParser(kind, **parser_options).parse_args(argv)))
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
     """The settings that replay a run. A model, data set or metric that was given as an object is left out."""
     plain = plain_settings(settings)
-    for name in ("teacher", "student", "data", "ood_data"):
-        if isinstance(plain.get(name), str) and os.path.exists(plain[name]):
-            plain[name] = os.path.abspath(plain[name])
+    for name in plain.keys() & {"teacher", "student", "small_models", "data", "unlabeled_data", "ood_data"}:
+        places = [os.path.abspath(each) if _is_path(each) else each for each in as_list(plain[name])]
+        plain[name] = places[0] if len(places) == 1 else places
     write_text(path, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     plain = {name: _plain(value) for name, value in settings.items() if name not in NOT_REPLAYED}
     return {name: value for name, value in plain.items() if value not in (None, [], {})}
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and value not in (NGRAMS, "none") and os.path.exists(value)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from filelock import FileLock, Timeout
 
 from hf_distill.console import is_main_process
 from hf_distill.errors import DistillError, causes, listed
+from hf_distill.report.contenders import ASSISTANT
 from hf_distill.report.files import HTML_FILE, JSON_FILE
+from hf_distill.serving.manifest import CANDIDATES_FOLDER
 from hf_distill.teachers.assemble import CACHE_FOLDER
 
 # safetensors, torch and Arrow each report a failed write in their own words, with no errno.
@@ -26,8 +28,12 @@ class RunFolder:
         self.teacher, self.student, self.baseline = (self.root / name for name in ("teacher", "student", "baseline"))
         self.config = self.root / "config.yaml"
         self.report, self.page = self.root / JSON_FILE, self.root / HTML_FILE
+        self.candidates, self.trials = self.root / CANDIDATES_FOLDER, self.root / "trials"
         self.cache = self.root / CACHE_FOLDER
         self.work = self.root / ".work"
+
+    def assistant(self, layers: int) -> Path:
+        return self.root / f"{ASSISTANT}{layers}"
 
     @staticmethod
     def checkpoints(model: Path) -> Path:

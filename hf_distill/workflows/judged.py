@@ -1,13 +1,17 @@
-"""A run's trainer, which chooses its best epoch by the very scores that the report gives."""
+"""A run's trainers, which choose their best epoch or penalty by the very scores that the report gives."""
 
 import time
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 
 from hf_distill.data.rows import Rows
 from hf_distill.judging import Judge
+from hf_distill.losses import OUTPUT_LOSSES
+from hf_distill.students.linear import fit_ngrams
 from hf_distill.trainer import DistillationTrainer
+from hf_distill.training.prefill import in_large_batches
 
 
 class JudgedTrainer(DistillationTrainer):
@@ -21,7 +25,7 @@ class JudgedTrainer(DistillationTrainer):
         # A sharded model runs on all processes in step, so there each scores every row.
         is_shared_out = not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
         own = rows[self.args.process_index :: self.args.world_size] if is_shared_out else rows
-        self.judge.model.model.eval()  # type: ignore[attr-defined]
+        self.judge.model.model = self.accelerator.unwrap_model(self.model).eval()  # type: ignore[attr-defined]
         with self.accelerator.autocast():
             found = list(zip(self.judge.outputs(own.inputs(), own.gold()), own.gold()))
         outputs, gold = zip(*gather_object(found) if is_shared_out else found)
@@ -31,3 +35,34 @@ class JudgedTrainer(DistillationTrainer):
         self.log(metrics)
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+
+class NgramTrainer(JudgedTrainer):
+    """The same loss, minimised over all rows at once and on the CPU."""
+
+    def train(self, *_args: Any, **_kwargs: Any) -> None:
+        loader, weights, args = self.get_train_dataloader(), self.loss_plan.weights(), self.args
+        batches, taught = [], []
+        for batch in in_large_batches(loader.dataset, loader.collate_fn, args):
+            batches.append({name: batch[name] for name in ("input_ids", "attention_mask", "labels")})
+            taught += [self.teacher_outputs(batch).logits.cpu()] if "soft" in weights else []
+        labels, targets = (
+            {"labels": torch.cat([batch["labels"] for batch in batches])},
+            {"logits": torch.cat(taught or [torch.zeros(0)])},
+        )
+        soft = OUTPUT_LOSSES[args.soft_loss or self.task.soft_losses[0]]
+        class_weights = None if self.class_weights is None else self.class_weights.cpu()
+        every = torch.ones_like(labels["labels"], dtype=torch.bool)
+
+        def loss(logits: torch.Tensor) -> torch.Tensor:
+            hard = self.task.hard_loss({"logits": logits}, labels, args.label_smoothing_factor, class_weights)
+            total = weights.get("hard", 0) * hard.sum() / self.task.labelled(labels).sum().clamp(min=1)
+            if "soft" in weights:
+                known = {"temperature": args.temperature, "mask": every}
+                total = (
+                    total
+                    + weights["soft"] * self.task.soft_loss(soft, {"logits": logits}, targets, labels, **known).mean()
+                )
+            return total
+
+        fit_ngrams(self.model.cpu(), batches, loss, lambda: self.judge.main_score(self.validation))

@@ -1,18 +1,22 @@
 """Loading a job's models and its metric."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 from torch import nn
+from transformers import set_seed
 
+from hf_distill.classes import label_maps
 from hf_distill.console import say
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.heads import Head
 from hf_distill.inference import TorchPredictor
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task
+from hf_distill.teachers.zero_shot import zero_shot_teacher
+from hf_distill.workflows.settings import ReadingSettings
 
 
 @dataclass
@@ -39,16 +43,23 @@ class Loaded:
         return TorchPredictor(self.task, self.model, self.processor, decoder)
 
 
-def load(source: Any, task: Task, role: str, processor: Any = None, lender: tuple[Loaded, Any] | None = None) -> Loaded:
+def load(
+    source: Any,
+    task: Task,
+    role: str,
+    processor: Any = None,
+    lender: tuple[Loaded, Any] | None = None,
+    to_train: bool = False,
+) -> Loaded:
     """`lender` is the teacher and one input, for a student that comes without a processor."""
     model = task.load(copy.deepcopy(source) if isinstance(source, nn.Module) else source)
     loaded = Loaded(
         task, model, task.load_processor(model) if processor is None else processor, not task.untrained(model)
     )
-    if loaded.is_plain and lender is None:
+    if loaded.is_plain and not to_train:
         raise DistillError(f"The {role} is a {type(model).__name__}. Only a run's student can be a plain module.")
     if loaded.trained and not (
-        lender and Head.of(model).kind == task.head and (task.fixed_outputs or task.has_classes)
+        to_train and Head.of(model).kind == task.head and (task.fixed_outputs or task.has_classes)
     ):
         check_fit(task, Head.of(model), role)
     if loaded.processor is None and lender is not None:
@@ -61,6 +72,30 @@ def load(source: Any, task: Task, role: str, processor: Any = None, lender: tupl
             f"or pass {role}_tokenizer to `distill()`."
         )
     return loaded
+
+
+def load_teacher(source: Any, task: Task, settings: ReadingSettings, processor: Any = None) -> Loaded:
+    if settings.hypothesis_template is None:
+        return load(source, task, "teacher", processor)
+    if not task.is_one_class_for_a_text:
+        raise DistillError(f"A zero-shot teacher gives each text one class. Drop the task {task.name}.")
+    nli = load(source, task, "teacher", processor)
+    model = zero_shot_teacher(nli.model, settings.class_names or (), settings.hypothesis_template, nli.processor)
+    return replace(nli, model=model)
+
+
+def with_new_head(loaded: Loaded, classes: list[str], seed: int) -> Loaded:
+    """The same model with these classes. Its last layer starts afresh if their number differs."""
+    model = loaded.model
+    if loaded.is_plain or not classes:
+        return loaded
+    set_seed(seed)
+    config = copy.deepcopy(model.config)
+    config.update({"problem_type": None, **label_maps(classes)})
+    fresh = loaded.task.rebuild(model, config)
+    shapes = {name: value.shape for name, value in fresh.state_dict().items()}
+    fresh.load_state_dict({k: v for k, v in model.state_dict().items() if v.shape == shapes[k]}, strict=False)
+    return replace(loaded, model=fresh)
 
 
 def load_metric(metric: Any, task: Task, classes: int, criterion: str | None = None) -> Any:

@@ -1,171 +1,187 @@
 """A run's data and models, checked, so that what cannot work is refused before anything is trained."""
 
-import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import set_seed
+import numpy as np
+import torch
 
-from hf_distill.classes import label_maps
-from hf_distill.console import say
-from hf_distill.data.corpus import Corpus
+from hf_distill.console import quiet_libraries, say
 from hf_distill.data.labels import Classes
+from hf_distill.data.lessons import HeldOut, with_unlabelled, with_variants
 from hf_distill.data.rows import Rows
 from hf_distill.data.splits import Splits, complete_splits
-from hf_distill.deploy.convert import write_graphs
-from hf_distill.errors import DistillError, first_line
-from hf_distill.features.capture import Capture, depth, feature_name
-from hf_distill.features.layer_map import layer_pairs
-from hf_distill.models import fingerprint
+from hf_distill.deploy.convert import export_backend
+from hf_distill.errors import DistillError
+from hf_distill.hardware import training_threads, tuned_process
+from hf_distill.models import fingerprint, trusting_remote_code
+from hf_distill.ngrams import NGRAMS
 from hf_distill.serving.decoders import DECODERS
-from hf_distill.students.cut import check_depth
+from hf_distill.serving.manifest import read_manifest
+from hf_distill.students.linear import ngram_student
 from hf_distill.tasks.base import Task
-from hf_distill.training.loss_plan import LossPlan
-from hf_distill.workflows.loading import Loaded, load, load_metric
-from hf_distill.workflows.reading import check_gates, describe_labels, match_labels, read_data, read_unfamiliar
+from hf_distill.workflows import lineup
+from hf_distill.workflows.defaults import variants_of_each
+from hf_distill.workflows.loading import Loaded, load_metric, with_new_head
+from hf_distill.workflows.matching import describe_labels, match_labels
+from hf_distill.workflows.reading import check_gates, read_data, read_inputs
 from hf_distill.workflows.run import Run
 
-NOTHING_TO_LEARN_FROM = (
-    "The teacher has no trained head, and the training rows have no labels to fine-tune it on. "
-    "Name the labels with --label_column, or use a fine-tuned teacher."
-)
+SOFT_LABELS_AS_GOLD = "The held-out rows have no gold labels, so their likeliest soft label stands in for them."
 
 
 @dataclass
 class Job:
     task: Task
-    teacher: Loaded
+    teacher: Loaded | None
+    other_teachers: list[Loaded]
     student: Loaded | None
-    """None for a student that is cut from the teacher, once that is trained."""
+    """None for a student that is cut from the teacher, once that is trained, or that a budget chooses."""
     classes: Classes
     splits: Splits
+    lessons: Rows
+    """The training rows, with the texts that were added for the teacher to label."""
+    variants: int
     unfamiliar: Rows | None
     metric: Any
-    data: dict[str, Any]
-    """The training data, as `distillation.json` describes it."""
-    contents: dict[str, Any]
-    """What a resumed run must find unchanged."""
+    scratch: Path
+    earlier_teachers: Sequence[Loaded] = ()
+    """In a cascade, the models before the one that teaches now."""
+
+    def __post_init__(self) -> None:
+        train = self.splits.train
+        pairs = train.pairs and DECODERS[self.task.name].minds_pairs
+        self.data = {"rows": len(train), "fingerprint": train.fingerprint(), "pairs": pairs}
+        """The training data, as `distillation.json` describes it."""
+
+    @property
+    def trained_teacher(self) -> Loaded:
+        """For the stages that the settings allow only with one."""
+        assert self.teacher is not None
+        return self.teacher
+
+    def teacher_may_know_the_data(self) -> bool:
+        """Whether it may have been trained on rows that were held out here."""
+        if self.teacher is None or self.teacher.is_plain:
+            return False
+        return read_manifest(Path(self.teacher.model.name_or_path)).get("data") != self.data
+
+    def contents(self) -> dict[str, Any]:
+        """What a resumed run must find unchanged."""
+        added = [] if self.lessons is self.splits.train else [self.lessons]
+        scored = (self.splits.validation, self.splits.test, *added)
+        return {
+            "teacher": fingerprint(self.teacher.model) if self.teacher else None,
+            **{f"teacher {number}": fingerprint(each.model) for number, each in enumerate(self.other_teachers, 2)},
+            "student": fingerprint(self.student.model) if self.student else None,
+            "data set": [self.data["fingerprint"], *(rows.fingerprint() for rows in scored)],
+        }
 
 
-def prepare(run: Run, scratch: Path, teacher_tokenizer: Any, student_tokenizer: Any) -> Job:
-    task, corpus = read_data(run.settings, run.training, scratch, "train")
+@contextmanager
+def prepared(given: dict[str, Any], *processors: Any) -> Iterator[tuple[Run, Job]]:
+    """A run that holds its folder, in a process that is set up for it."""
+    with quiet_libraries(), tuned_process():
+        run = Run(given)
+        with trusting_remote_code(run.settings.trust_remote_code), run.folder.occupied() as scratch:
+            run.check_start()
+            export_backend()
+            torch.set_num_threads(run.settings.threads or training_threads())
+            for note in run.notes:
+                say(note)
+            yield run, prepare(run, scratch, *processors)
+
+
+def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None, student_tokenizer: Any = None) -> Job:
+    task, corpus = read_data(run.settings, next(iter(run.settings.teachers), None), run.training, scratch, "train")
+    if corpus.soft_labels:
+        run.given["soft_label_column"] = corpus.soft_labels.column
     run.settle(task)
     settings, args = run.settings, run.args
-    unfamiliar = read_unfamiliar(settings, task, corpus, scratch)
-    teacher, student = _load_models(run, task, corpus, teacher_tokenizer, student_tokenizer)
-    _check_losses(run, teacher, student)
+    if args.world_size > 1 and (settings.is_budget or settings.student == NGRAMS):
+        raise DistillError("A budget's search and a bag of n-grams run in one process. Start it without a launcher.")
+    unfamiliar, unlabelled = (
+        read_inputs(name, settings, task, corpus, scratch) for name in ("ood_data", "unlabeled_data")
+    )
+    models = lineup.load_models(run, task, corpus, teacher_tokenizer, student_tokenizer)
+    if settings.student == NGRAMS:
+        tokenizer = student_tokenizer or next((each.processor for each in models.values()), None)
+        lineup.check_ngrams(task, tokenizer)
 
-    classes, given = match_labels(settings, corpus, teacher, student, args.device, args.max_length)
-    splits = _arranged(complete_splits(given), teacher, classes, args.max_length)
+    classes, given = match_labels(settings, task, corpus, models, args.device, args.max_length)
+    splits = _with_stand_in_labels(complete_splits(given), task, run)
+    lessons, variants = _lessons(run, task, splits, unlabelled)
+    teacher, student = models.get("teacher"), models.get("student")
+    if teacher and not teacher.trained:
+        teacher = with_new_head(teacher, classes.names, args.seed)
+    if student and student.classes != classes.names:
+        student = with_new_head(student, classes.names, args.seed)
+    if settings.student == NGRAMS:
+        student = Loaded(task, ngram_student(classes.names, len(lessons), settings.max_size_mb), tokenizer, False)
+    lineup.check_student(run, teacher, student)
+
+    splits, lessons = _arranged(splits, lessons, teacher or student, classes, args.max_length)
     say(f"Rows: {len(splits.train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
     for line in (describe_labels("Training", splits.train, classes), *splits.notes):
         say(line)
-    if not teacher.trained and not splits.train.labelled.any():
-        raise DistillError(NOTHING_TO_LEARN_FROM)
+    if not (corpus.soft_labels or (teacher and teacher.trained) or splits.train.labelled.any()):
+        raise DistillError(lineup.NOTHING_TO_LEARN_FROM)
     check_gates(settings, splits.test)
     metric = load_metric(settings.metric, task, len(classes.names), args.metric_for_best_model)
-
-    if not teacher.trained:
-        teacher.model = _with_new_head(teacher, classes, args.seed)
-    if student is not None and student.classes != classes.names:
-        student.model = _with_new_head(student, classes, args.seed)
     for role, each in (("teacher", teacher), ("student", student)):
         if each is not None:
-            _try_out(each, role, classes, splits.validation[:2], args.max_length, scratch)
-    pairs = splits.train.pairs and DECODERS[task.name].minds_pairs
-    data = {"rows": len(splits.train), "fingerprint": splits.train.fingerprint(), "pairs": pairs}
-    contents = {
-        "teacher": fingerprint(teacher.model),
-        "student": fingerprint(student.model) if student else None,
-        "data set": [data["fingerprint"], splits.validation.fingerprint(), splits.test.fingerprint()],
-    }
-    return Job(task, teacher, student, classes, splits, unfamiliar, metric, data, contents)
+            lineup.try_out(each, role, classes, splits.validation[:2], args.max_length, scratch)
+    others = lineup.load_other_teachers(run, task, classes)
+    return Job(task, teacher, others, student, classes, splits, lessons, variants, unfamiliar, metric, scratch)
 
 
-def _load_models(run: Run, task: Task, corpus: Corpus, *processors: Any) -> tuple[Loaded, Loaded | None]:
-    settings = run.settings
-    set_seed(run.args.seed)  # loading initialises a head that the checkpoint lacks
-    teacher, student = load(settings.teacher, task, "teacher", processors[0]), None
-    if settings.student is not None:
-        student = load(
-            settings.student, task, "student", processors[1], (teacher, corpus.splits["train"][:1].inputs()[0])
-        )
-    for each in (teacher, student):
-        if (
-            each
-            and each.classes
-            and corpus.spellings
-            and task.is_pretraining_head(each.classes, list(corpus.spellings))
-        ):
-            each.trained = False
-    if not (teacher.trained or corpus.spellings) and task.has_classes:
-        raise DistillError(NOTHING_TO_LEARN_FROM)
-    if settings.teacher_image_size is not None:
-        teacher.processor = task.resized_processor(teacher.processor, settings.teacher_image_size)
-        if teacher.trained:
-            raise DistillError("The teacher is trained already, at its own size of image. Drop teacher_image_size.")
-    if settings.image_size is not None:
-        resized = task.resized_processor((student or teacher).processor, settings.image_size)
-        if student is None:
-            raise DistillError("A student that is cut from the teacher has its size of image. Drop image_size.")
-        student.processor = resized
-    return teacher, student
+def _lessons(run: Run, task: Task, splits: Splits, unlabelled: Rows | None) -> tuple[Rows, int]:
+    """With the number of variants of each text."""
+    rows, variants = splits.train, run.settings.augment
+    # The default is chosen together with the epochs, each of which it makes longer.
+    is_free = run.settings.teachers and not run.training.keys() & {"num_train_epochs", "max_steps"}
+    if variants is None:
+        variants = variants_of_each(task.variants, len(rows) + len(unlabelled or ())) if is_free else 0
+    if variants and task.main_input != "input_ids":
+        raise DistillError("augment makes variants of texts. Drop it: images are cropped and mirrored already.")
+    if unlabelled is None and not variants:
+        return rows, 0
+    held_out = HeldOut(splits, task.columns, task.identity)
+    if unlabelled is not None:
+        rows = with_unlabelled(rows, unlabelled, held_out)
+        added = len(rows) - len(splits.train)
+        say(f"Added {added:,} texts without labels, and left out {len(unlabelled) - added:,} that the data has too.")
+    if variants:
+        before, rows = len(rows), with_variants(rows, variants, held_out, run.args.seed)
+        say(f"Added {len(rows) - before:,} variants for the teacher to label; --augment 0 adds none.")
+    return rows, variants
 
 
-def _arranged(splits: Splits, teacher: Loaded, classes: Classes, max_length: int | None) -> Splits:
-    decoder = teacher.predictor(classes.names, max_length).decoder
-    arranged = partial(teacher.task.arranged, decoder=decoder, processor=teacher.processor)
+def _with_stand_in_labels(splits: Splits, task: Task, run: Run) -> Splits:
+    """With soft labels alone there is no teacher to agree with, so they are what the student is scored against."""
+    if splits.test.soft is None or splits.test.labelled.any():
+        return splits
+
+    def labelled(rows: Rows) -> Rows:
+        return rows.with_labels([None if np.isnan(each[0]) else task.likeliest(each) for each in np.asarray(rows.soft)])
+
+    validation, test = labelled(splits.validation), labelled(splits.test)
+    if not test.labelled.any():
+        raise DistillError("The test rows have neither labels nor soft labels. Give them one of the two.")
+    run.notes.append(SOFT_LABELS_AS_GOLD)
+    return replace(splits, validation=validation, test=test)
+
+
+def _arranged(
+    splits: Splits, lessons: Rows, model: Any, classes: Classes, max_length: int | None
+) -> tuple[Splits, Rows]:
+    decoder = model.predictor(classes.names, max_length).decoder
+    arranged = partial(model.task.arranged, decoder=decoder, processor=model.processor)
     validation, test = (arranged(rows, scored=True) for rows in (splits.validation, splits.test))
-    return replace(splits, train=arranged(splits.train, scored=False), validation=validation, test=test)
-
-
-def _with_new_head(loaded: Loaded, classes: Classes, seed: int) -> Any:
-    """The same model with these classes. Its last layer starts afresh if their number differs."""
-    model = loaded.model
-    if loaded.is_plain or not classes.names:
-        return model
-    set_seed(seed)
-    config = copy.deepcopy(model.config)
-    config.update({"problem_type": None, **label_maps(classes.names)})
-    fresh = loaded.task.rebuild(model, config)
-    shapes = {name: value.shape for name, value in fresh.state_dict().items()}
-    fresh.load_state_dict({k: v for k, v in model.state_dict().items() if v.shape == shapes[k]}, strict=False)
-    return fresh
-
-
-def _try_out(loaded: Loaded, role: str, classes: Classes, rows: Rows, max_length: int | None, scratch: Path) -> None:
-    """What a user's module or size of image gets wrong shows here, and not after the training."""
-    if not loaded.is_plain and loaded.task.main_input == "input_ids":
-        return
-    predictor = loaded.predictor(classes.names, max_length)
-    try:
-        (outputs, *_) = predictor.on_batch(
-            loaded.task.processed(loaded.processor, predictor.decoder.flattened(rows.inputs()), max_length)
-        )
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        raise DistillError(
-            f"The {role} cannot run on the data: {first_line(error)} Check its `forward`, its vocabulary or image_size."
-        ) from error
-    if classes.names and outputs.shape[-1] != len(classes.names):
-        raise DistillError(
-            f"The {role} has {outputs.shape[-1]} outputs. Give it one for each of the {len(classes.names)} classes."
-        )
-    if loaded.is_plain:
-        write_graphs(predictor, None, scratch)
-
-
-def _check_losses(run: Run, teacher: Loaded, student: Loaded | None) -> None:
-    model, layers = (student or teacher).model, run.settings.student_layers
-    if layers is not None:
-        check_depth(layers, model)
-    plan = LossPlan(run.args, True, lambda: 0)
-    if student is None and "hidden_weight" not in run.training:  # it gets one, once the teacher is trained
-        plan.args = replace(run.args, hidden_weight=1)
-    plan.check(teacher.task)
-    plan.extra_weights({})
-    if plan.on_features or not isinstance(run.args.layer_map, str):
-        pairs = layer_pairs(run.args.layer_map or "uniform", layers or depth(model), depth(teacher.model))
-        for role, each, features in zip(("student", "teacher"), (model, teacher.model), zip(*pairs)):
-            Capture(each, list(map(feature_name, features)), role)
+    train = arranged(splits.train, scored=False)
+    lessons = train if lessons is splits.train else arranged(lessons, scored=False)
+    return replace(splits, train=train, validation=validation, test=test), lessons

@@ -21,18 +21,20 @@ from hf_distill.report.contenders import as_served, in_pytorch
 from hf_distill.report.diagnosis import diagnose
 from hf_distill.report.evidence import Evidence
 from hf_distill.report.files import for_terminal, weighted_terms, write_report
+from hf_distill.report.rival import ngram_rival
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.workflows.folder import RunFolder
-from hf_distill.workflows.loading import Loaded, load, load_metric
-from hf_distill.workflows.reading import check_gates, describe_labels, match_labels, read_data, read_unfamiliar
+from hf_distill.workflows.loading import Loaded, load, load_metric, load_teacher
+from hf_distill.workflows.matching import describe_labels, match_labels
+from hf_distill.workflows.reading import check_gates, read_data, read_inputs
 from hf_distill.workflows.settings import JobSettings, ReportSettings
 
 
 @dataclass
 class Comparison:
     models: Mapping[str, tuple[Loaded, Mapping[str, Any]]]
-    """The "teacher", the "baseline" if there is one, and the "student", each with its `distillation.json`."""
+    """Any "teacher", assistants and "baseline", and the "student", each with its `distillation.json`."""
     served: Path
     classes: list[str]
     test: Rows
@@ -40,11 +42,15 @@ class Comparison:
     validation: Rows | None
     unfamiliar: Rows | None
     metric: Any
+    scratch: Path
     max_length: int | None = None
     """For all the models. Otherwise each reads as much as it was trained or exported to."""
     loss: Mapping[str, Any] = field(default_factory=lambda: weighted_terms([], {}))
+    is_distilled: bool = True
     teacher_may_know_test: bool = False
     notes: Sequence[str] = ()
+    search: Mapping[str, Any] | None = None
+    """What a budget tried."""
 
 
 def make_report(
@@ -65,9 +71,14 @@ def make_report(
             with each.on_device():
                 each.judge.calibrate_on(examples.inputs, examples.gold)
     contenders.append(as_served(comparison.served, task, classes, contenders[-1].parameters))
+    if task.is_one_class_for_a_text and (train := comparison.train) is not None and train.labelled.any():
+        rival = ngram_rival(predictors["student"], classes, train, comparison.validation, comparison.scratch / "rival")
+        contenders.insert(-2 - ("baseline" in predictors), rival)
+    if not comparison.is_distilled:
+        contenders[-2].name = "Student"
     evidence = Evidence(task, contenders, classes, comparison.test)
     report = evidence.gather(predictors["student"], comparison.train, comparison.unfamiliar, comparison.metric)
-    report["loss"] = comparison.loss
+    report |= {"loss": comparison.loss, "search": comparison.search}
     report = {
         "verdict": verdict.verdict(report),
         "notes": [
@@ -76,7 +87,7 @@ def make_report(
             *float_notes(comparison.served),
         ],
         "findings": diagnose(report),
-        "gates": verdict.gates(report, settings.max_drop, settings.max_latency_ms),
+        "gates": verdict.gates(report, settings.limits),
         **report,
     }
     write_report(report, folder.root)
@@ -86,7 +97,8 @@ def make_report(
 
 def enforce_gates(report: Mapping[str, Any], folder: RunFolder) -> None:
     if missed := [verdict.gate_sentence(gate) for gate in report["gates"] if not gate["passed"]]:
-        raise GateError(f"{' '.join(missed)} Every file is kept; see {folder.page}.")
+        advice = [report["search"]["advice"]] if report["search"] else []
+        raise GateError(f"{' '.join([*missed, *advice])} Every file is kept; see {folder.page}.")
 
 
 def report_on(settings: ReportSettings) -> dict[str, Any]:
@@ -105,10 +117,14 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         student = str(settings.student)
         record = read_manifest(Path(student))
         task, corpus = read_data(
-            settings, vars(settings) | {"task": settings.task or record.get("task")}, scratch, "test"
+            settings, settings.teacher, vars(settings) | {"task": settings.task or record.get("task")}, scratch, "test"
         )
         sources = {"teacher": settings.teacher, "baseline": settings.baseline, "student": settings.student}
-        models = {role: load(source, task, role) for role, source in sources.items() if source is not None}
+        models = {
+            role: load_teacher(source, task, settings) if role == "teacher" else load(source, task, role)
+            for role, source in sources.items()
+            if source is not None
+        }
         if untrained := [role for role, each in models.items() if not each.trained]:
             raise DistillError(
                 f"The {untrained[0]} has no trained head, so its answers are random. Use a fine-tuned one."
@@ -119,9 +135,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
                 f"The data has {corpus.columns}, but the student was trained on another number of texts for each row. "
                 "Name its columns with --text_column and --text_pair_column."
             )
-        classes, splits = match_labels(
-            settings, corpus, models["teacher"], models["student"], device, settings.max_length
-        )
+        classes, splits = match_labels(settings, task, corpus, models, device, settings.max_length)
         teacher = models["teacher"]
         decoder = teacher.predictor(classes.names, settings.max_length).decoder
         splits = {
@@ -129,7 +143,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         }
         say(describe_labels("Test", splits["test"], classes))
         check_gates(settings, splits["test"])
-        unfamiliar = read_unfamiliar(settings, task, corpus, scratch)
+        unfamiliar = read_inputs("ood_data", settings, task, corpus, scratch)
         metric = load_metric(settings.metric, task, len(classes.names))
 
         served = Path(student)
@@ -148,6 +162,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             splits.get("validation"),
             unfamiliar,
             metric,
+            scratch,
             settings.max_length,
         )
         report = make_report(comparison, settings, device, folder)

@@ -9,16 +9,18 @@ from typing import Any
 from hf_distill.atomic import write_text
 from hf_distill.console import is_main_process, say
 from hf_distill.tasks.base import Task
+from hf_distill.workflows.defaults import student_arguments
 from hf_distill.workflows.flags import plain_settings
 from hf_distill.workflows.folder import RunFolder, wait_for_everyone
-from hf_distill.workflows.settings import split_settings, student_arguments
+from hf_distill.workflows.settings import split_settings
 
 FORMAT_VERSION = 1
 # None of these changes what is trained. The models and the data are compared by content, not by name.
 FREE_TO_CHANGE = (
     *("output_dir", "overwrite", "threads", "teacher_cache", "teacher_cache_dir", "teacher_cache_max_gb"),
     *("push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "onnx"),
-    *("max_drop", "max_latency_ms", "metric", "ood_data", "baseline", "teacher", "student", "data"),
+    *("max_drop", "max_latency_ms", "max_size_mb", "max_minutes", "metric", "ood_data", "baseline"),
+    *("teacher", "student", "data", "unlabeled_data"),
 )
 
 
@@ -28,18 +30,28 @@ class Run:
         """All that the user set. The stages add what they chose, for config.yaml."""
         self.settings, self.training = split_settings(given)
         self.folder = folder = RunFolder(Path(given["output_dir"]))
-        self.args = student_arguments(self.training, folder.checkpoints(folder.student), folder.cache)
+        self.args = self.arguments({}, folder.student)
         self.notes = list(self.settings.notes or ())
         self.done: dict[str, Any] = {}
         """The finished stages, each with whatever a later one needs from it."""
-        self._identity: dict[str, Any] = {}
+        self.identity: dict[str, Any] = {}
         self._record = folder.work / "progress.json"
-        self._checkpoints = [folder.checkpoints(model) for model in (folder.teacher, folder.student, folder.baseline)]
+        self._assistants = list(map(folder.assistant, self.settings.assistant_layers or ()))
+        models = (folder.teacher, folder.student, folder.baseline, *self._assistants)
+        self._checkpoints = [*map(folder.checkpoints, models), folder.candidates, folder.trials]
+        """All that a new run must not take up from an old one."""
 
     def settle(self, task: Task) -> None:
         """Once the task is known, its defaults go beneath the user's settings."""
         self.settings, self.training = split_settings({**task.defaults, **self.given, "task": task.name})
-        self.args = student_arguments(self.training, self.folder.checkpoints(self.folder.student), self.folder.cache)
+        self.args = self.arguments({}, self.folder.student)
+
+    def arguments(self, defaults: Mapping[str, Any], target: Path) -> Any:
+        """For a student that is to be saved in `target`."""
+        return student_arguments({**defaults, **self.training}, self.folder.checkpoints(target), self.folder.cache)
+
+    def stage(self, target: Path) -> str:
+        return target.relative_to(self.folder.root).as_posix()
 
     def check_start(self) -> None:
         """Refuse a finished run's folder at once, before any model is loaded."""
@@ -50,14 +62,16 @@ class Run:
         """Resume the folder's unfinished run if this is the same one. `contents` fingerprints the models and data."""
         chosen = {name: value for name, value in plain_settings(self.given).items() if name not in FREE_TO_CHANGE}
         machine = {"bf16": self.args.bf16, "fp16": self.args.fp16, "number of processes": self.args.world_size}
-        self._identity = chosen | machine | dict(contents)
+        self.identity = chosen | machine | dict(contents)
+        if self.settings.is_budget:
+            self.identity["budget"] = self.settings.limits
         saved = json.loads(self._record.read_bytes()) if self._record.exists() else {"identity": {}}
         before = saved["identity"]
-        if before == self._identity:
+        if before == self.identity:
             self.done = {stage: kept for stage, kept in saved["done"].items() if (self.folder.root / stage).is_dir()}
             say(f"Going on with the unfinished run in {self.folder.root}.")
             return
-        changed = sorted(name for name in {*before, *self._identity} if before.get(name) != self._identity.get(name))
+        changed = sorted(name for name in {*before, *self.identity} if before.get(name) != self.identity.get(name))
         self._claim_folder(f", from an unfinished run with another {' and '.join(changed)}" if before else "")
         wait_for_everyone()  # until all have read the old state
         if is_main_process():
@@ -87,11 +101,12 @@ class Run:
             folder.config,
             folder.report,
             folder.page,
+            *self._assistants,
             *self._checkpoints,
             reason=reason,
         )
 
     def _save(self) -> None:
         if is_main_process():
-            record = {"format_version": FORMAT_VERSION, "identity": self._identity, "done": self.done}
+            record = {"format_version": FORMAT_VERSION, "identity": self.identity, "done": self.done}
             write_text(self._record, json.dumps(record))

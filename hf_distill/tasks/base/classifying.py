@@ -30,6 +30,9 @@ class Classifying(Task):
     def fits(self, head: Head) -> bool:
         return super().fits(head) and head.outputs != 1
 
+    def soft_labels_sum_to_one(self) -> bool:
+        return True
+
     def suits(self, table: Table, labels: Sequence[str]) -> bool:
         if not labels:
             return True

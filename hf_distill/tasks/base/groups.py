@@ -48,7 +48,8 @@ def members(batch: Batch) -> Tensor:
     """Under another collator, each row is an example."""
     if MEMBERS in batch:
         return batch[MEMBERS]
-    return torch.arange(len(batch["input_ids"]), device=batch["input_ids"].device)[:, None]
+    tokens = real_tokens(batch)
+    return torch.arange(len(tokens), device=tokens.device)[:, None]
 
 
 @dataclass

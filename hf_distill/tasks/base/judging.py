@@ -46,6 +46,10 @@ class Judged(Modelled):
     def confidence(self, decoder: Decoder, outputs: Sequence[Any]) -> Array:
         raise NotImplementedError
 
+    def likeliest(self, probabilities: Array) -> Any:
+        """The gold label that a soft label stands in for."""
+        return int(probabilities.argmax())
+
     def as_gold(self, answer: Any) -> Any:
         return answer
 

@@ -41,6 +41,8 @@ class Modelled(ABC):
     main_input: ClassVar[str] = "input_ids"
     has_classes: ClassVar[bool] = False
     """Whether a model's outputs are classes, which are matched by name."""
+    is_one_class_for_a_text: ClassVar[bool] = False
+    """If so, a bag of n-grams can be its student, and an NLI model its teacher."""
     fixed_outputs: ClassVar[tuple[str, ...]] = ()
     """The outputs of a new head, where the data does not decide them."""
     usual_length: ClassVar[int | None] = None
@@ -60,6 +62,11 @@ class Modelled(ABC):
 
     def classes(self, model: Any) -> list[str] | None:
         return class_names(model) if self.has_classes else None
+
+    def soft_labels_sum_to_one(self) -> bool:
+        raise DistillError(
+            f"Soft labels are the probabilities of a row's classes, and the task {self.name} has none. Use its teacher."
+        )
 
     def load(self, source: ModelSource, **options: Any) -> Any:
         return load_model(source, self.model_class, **options)

@@ -26,6 +26,10 @@ class Read(Modelled):
     """The parts of an input that must not be on both sides of a split."""
     learns_without_labels: ClassVar[bool] = False
     """Whether the task is what a model was pretrained on, and so what data without labels means."""
+    takes_any_texts: ClassVar[bool] = False
+    """Whether a row without a label may have another number of texts than one with."""
+    variants: ClassVar[int] = 0
+    """The most variants of each text that a run makes unasked, where they are known to gain."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """A run's training arguments, where the general ones do not suit."""
 

@@ -1,0 +1,101 @@
+"""Making and fitting the n-gram student. Its loss is convex, so L-BFGS on all rows at once takes seconds."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_distill.classes import label_maps
+from hf_distill.ngrams import NgramConfig, NgramsForSequenceClassification
+
+MOST_BUCKETS, FEWEST_BUCKETS, MOST_WEIGHTS = 2**19, 2**8, 12_000_000
+BUCKETS_FOR_EACH_ROW = 32
+BYTES_OF_A_SCALE, BYTES_OF_THE_GRAPH = 4, 10_000
+PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
+"""On the squared weights, against the loss summed over the rows. Each fit starts from the one before."""
+STEPS_FOR_EACH_PENALTY = 20
+
+Loss = Callable[[Tensor], Tensor]
+"""From the logits of all rows to the mean loss."""
+
+
+def ngram_student(classes: Sequence[str], rows: int, most_mb: float | None = None) -> NgramsForSequenceClassification:
+    """As large as so many training rows can use, and as an int8 file no larger than `most_mb`."""
+    limits = [MOST_BUCKETS, MOST_WEIGHTS // len(classes), rows * BUCKETS_FOR_EACH_ROW]
+    limits += [] if most_mb is None else [int((most_mb * 1e6 - BYTES_OF_THE_GRAPH) / (len(classes) + BYTES_OF_A_SCALE))]
+    return NgramsForSequenceClassification(NgramConfig(max(min(limits), FEWEST_BUCKETS), **label_maps(classes)))
+
+
+def int8_megabytes(student: NgramsForSequenceClassification) -> float:
+    return (student.config.buckets * (student.config.num_labels + BYTES_OF_A_SCALE) + BYTES_OF_THE_GRAPH) / 1e6
+
+
+def fit_ngrams(
+    student: NgramsForSequenceClassification,
+    batches: Iterable[Mapping[str, Tensor]],
+    loss: Loss,
+    score: Callable[[], float],
+) -> None:
+    """Keep the weights of the penalty with the best `score`, which judges the student as it then is."""
+    counts = _Counts(student, batches)
+    weights = torch.zeros(len(counts.buckets), student.config.num_labels, requires_grad=True)
+    bias = torch.zeros_like(weights[0], requires_grad=True)
+
+    def adopt(table: Tensor, offsets: Tensor) -> None:
+        student.table.weight.data.zero_()[counts.buckets] = table * counts.rarity[:, None]
+        student.bias.data.copy_(offsets)
+
+    best, scores = (weights.data.clone(), bias.data.clone()), list[float]()
+    for penalty in PENALTIES:
+        _minimise(loss, counts, weights, bias, penalty)
+        adopt(weights.data, bias.data)
+        scores.append(score())
+        if scores[-1] >= max(scores):
+            best = weights.data.clone(), bias.data.clone()
+        elif max(scores[-2:]) < max(scores):
+            break
+    adopt(*best)
+
+
+class _Counts:
+    """A sparse matrix, with a row for each text and a column for each bucket in use."""
+
+    def __init__(self, student: NgramsForSequenceClassification, batches: Iterable[Mapping[str, Tensor]]) -> None:
+        entries, self.rows = [], 0
+        for batch in batches:
+            buckets, weights = student.bags(batch["input_ids"], batch["attention_mask"])
+            texts = torch.arange(self.rows, self.rows + len(buckets))[:, None, None]
+            real = batch["attention_mask"].bool()
+            entries.append([each.expand_as(buckets)[real].flatten() for each in (texts, buckets, weights[..., None])])
+            self.rows += len(buckets)
+        rows, buckets, values = map(torch.cat, zip(*entries))
+        self.buckets, columns, uses = torch.unique(buckets, return_inverse=True, return_counts=True)
+        # The inverse document frequency. It is folded into the table, so serving never sees it.
+        rarity = (self.rows / uses).clamp(min=1).log() + 1
+        self.rarity = rarity / (rarity[columns] * values).square().sum().div(self.rows).sqrt()
+        values = values * self.rarity[columns]
+        by_column = columns.argsort()
+        self._by_row = columns, _starts(rows.bincount(minlength=self.rows)), values
+        self._by_column = rows[by_column], _starts(uses), values[by_column]
+
+    def times(self, matrix: Tensor, transposed: bool = False) -> Tensor:
+        indices, starts, values = self._by_column if transposed else self._by_row
+        return functional.embedding_bag(indices, matrix, starts, mode="sum", per_sample_weights=values)
+
+
+def _starts(sizes: Tensor) -> Tensor:
+    return sizes.cumsum(0) - sizes
+
+
+def _minimise(loss: Loss, counts: _Counts, weights: Tensor, bias: Tensor, penalty: float) -> None:
+    def value() -> Tensor:
+        # By hand, since autograd would sort the entries again at each step.
+        logits = (counts.times(weights.data) + bias.data).requires_grad_()
+        total = loss(logits) * counts.rows
+        (slopes,) = torch.autograd.grad(total, logits)
+        weights.grad, bias.grad = counts.times(slopes, True).add_(weights.data, alpha=penalty), slopes.sum(0)
+        return total.detach() + penalty / 2 * weights.data.square().sum()
+
+    options = {"max_iter": STEPS_FOR_EACH_PENALTY, "history_size": 5, "line_search_fn": "strong_wolfe"}
+    torch.optim.LBFGS([weights, bias], **options).step(value)  # type: ignore[arg-type,no-untyped-call]

@@ -1,0 +1,173 @@
+"""Budget mode: the fastest student within `max_drop`, or without that the best within the other limits."""
+
+import math
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hf_distill.atomic import replacing
+from hf_distill.console import say
+from hf_distill.deploy.export import export_onnx
+from hf_distill.deploy.validation import Examples
+from hf_distill.ngrams import NGRAMS
+from hf_distill.report.selection import Yardstick, luck_margin
+from hf_distill.report.verdict import check_limits
+from hf_distill.serving.manifest import read_manifest, write_manifest
+from hf_distill.training.audition import FINISHED, HOPELESS, Audition, curve, projected
+from hf_distill.workflows import stages
+from hf_distill.workflows.candidates import Candidate, all_candidates, fast_enough, served_costs
+from hf_distill.workflows.defaults import planned_steps
+from hf_distill.workflows.loading import Loaded
+from hf_distill.workflows.preparation import Job
+from hf_distill.workflows.run import Run
+
+EVALUATIONS = 4
+SHOWN = ("outcome", "score", "drop", "margin", "p95_ms", "size_mb", "minutes")
+Trial = dict[str, Any]
+
+
+class Budget:
+    def __init__(self, run: Run, job: Job) -> None:
+        """Refuses limits that no candidate can meet, before even the teacher is trained."""
+        self.run, self.job, self.limits = run, job, run.settings.limits
+        self.metric, self.wants_speed = job.task.main_metric, "max_drop" in self.limits
+        every, plan = all_candidates(run, job), run.stage(run.folder.candidates)
+        if plan not in run.done:  # kept, since timing them again might give another list
+            names = [each.name for each in fast_enough(run, job, every)]
+            run.folder.candidates.mkdir(exist_ok=True)
+            run.finish_stage(plan, names)
+        fitting = [each for each in every if each.name in run.done[plan]]
+        self.left_out = len(every) - len(fitting)
+        # Cheap ones first if any that is good enough will do, and otherwise large ones, which are likely the best.
+        order = fitting if self.wants_speed else sorted(fitting, key=lambda each: (each.name != NGRAMS, -each.cost))
+        self.candidates = {each.name: each for each in order}
+        self.trials: dict[str, Trial] = {}
+
+    def choose(self) -> Loaded:
+        """Leaves the winner in the run's folder, and returns it as it was before its training."""
+        run = self.run
+        if "student" not in run.done:
+            self._search()
+            winner = min(self.trials, key=lambda name: self._rank(self.trials[name]))
+            with replacing(run.folder.student, writes=True) as partial:
+                shutil.copytree(run.folder.candidates / winner, partial)
+            outcome = {key: self.trials[winner][key] for key in ("steps", "history")}
+            stages.finish_student(run, self.job, outcome | {"search": self._summary(winner)}, ("task", "seed"))
+        for name in self.candidates:
+            stages.drop_checkpoints(run, run.folder.candidates / name)
+        return self.candidates[run.done["student"]["search"]["winner"]].start(run, self.job)[0]
+
+    def _search(self) -> None:
+        job, run = self.job, self.run
+        recorded = {name: run.done.get(run.stage(run.folder.candidates / name)) for name in self.candidates}
+        self.trials = {name: trial for name, trial in recorded.items() if trial}
+        self.deadline = time.monotonic() + 60 * (run.settings.max_minutes - self._minutes())
+        teacher = job.trained_teacher.predictor(job.classes.names, run.args.max_length)
+        self.yardstick = Yardstick(teacher, job.classes.names, job.splits.validation, run.args.device)
+        self.judged = replace(job, splits=replace(job.splits, validation=self.yardstick.rows))
+        for name, candidate in self.candidates.items():
+            if name not in self.trials and not self._is_over():
+                is_last = name == [*self.candidates][-1]
+                self._try(candidate, self._target(), gives_way=not (self.wants_speed or is_last))
+        # Dropping them was a bet that another would do, so without one the likeliest gets its whole training.
+        hopes = {
+            name: projected(each["curve"], self._curves()) or 0
+            for name, each in self.trials.items()
+            if each["outcome"] == HOPELESS
+        }
+        if hopes and not self._is_over() and max(hopes.values()) > self._best_score():
+            self._try(self.candidates[max(hopes, key=hopes.__getitem__)], -math.inf, gives_way=False)
+
+    def _try(self, candidate: Candidate, target: float, gives_way: bool) -> None:
+        run, job, began = self.run, self.judged, time.monotonic()
+        folder = run.folder.candidates / candidate.name
+        student, chosen = candidate.start(run, job)
+        steps = planned_steps(run.arguments(chosen, folder), len(job.lessons))
+        args = run.arguments(chosen | {"eval_steps": math.ceil(steps / EVALUATIONS)}, folder)
+        audition = Audition(self.metric, target, self._curves(), self.deadline, gives_way)
+        say(f"Trying {candidate.description}.")
+        trial = stages.train_student(run, job, student, args, folder, candidate.name, audition)
+        trial |= {"outcome": audition.outcome, "curve": curve(trial["history"], self.metric), **self._as_served(folder)}
+        earlier = self.trials.get(candidate.name, {"minutes": 0})["minutes"]
+        self.trials[candidate.name] = trial | {"minutes": earlier + (time.monotonic() - began) / 60}
+        run.finish_stage(run.stage(folder), self.trials[candidate.name])
+        if audition.outcome != HOPELESS:
+            stages.drop_checkpoints(run, folder)
+        say(f"{candidate.name}: {trial['drop']:.2f} points lost, {trial['p95_ms']:.2f} ms at p95 ({audition.outcome}).")
+
+    def _as_served(self, folder: Path) -> Trial:
+        export_onnx(folder, validation_texts=Examples.sampled(self.job.splits.validation))
+        figures = self.yardstick.measure(folder)
+        write_manifest(
+            folder, read_manifest(folder) | {"candidate": {"metric": self.metric, "score": figures["score"]}}
+        )
+        return figures | served_costs(self.job, folder)
+
+    def _minutes(self) -> float:
+        return sum(trial["minutes"] for trial in self.trials.values())
+
+    def _curves(self) -> list[list[float]]:
+        return [trial["curve"] for trial in self.trials.values() if trial["outcome"] == FINISHED]
+
+    def _best_score(self) -> float:
+        return max((each["score"] for each in self.trials.values() if not self._rank(each)[0]), default=-math.inf)
+
+    def _target(self) -> float:
+        return self.yardstick.score - self.limits["max_drop"] / 100 if self.wants_speed else self._best_score()
+
+    def _is_over(self) -> bool:
+        is_met = self.wants_speed and any(not any(self._rank(trial)[:2]) for trial in self.trials.values())
+        return bool(self.trials) and (is_met or time.monotonic() > self.deadline)
+
+    def _margin(self, trial: Trial) -> float:
+        return luck_margin(trial["standard_error"], len(self.trials))
+
+    def _rank(self, trial: Trial) -> tuple[float, float, float]:
+        """How far it is past the limits of the machine, then past that of accuracy, and then what is optimised."""
+        gates = check_limits(self.limits, trial["drop"] + self._margin(trial), trial, self.metric)
+        missed = {gate["name"]: gate["value"] - gate["limit"] for gate in gates if not gate["passed"]}
+        too_costly = sum(excess / self.limits[name] for name, excess in missed.items() if name != "max_drop")
+        return too_costly, missed.get("max_drop", 0), trial["p95_ms"] if self.wants_speed else -trial["score"]
+
+    def _summary(self, winner: str) -> dict[str, Any]:
+        is_met, description = not any(self._rank(self.trials[winner])[:2]), self.candidates[winner].description
+        count = f"Of {len(self.trials)} candidate(s) tried in {self._minutes():.1f} minutes"
+        notes = [
+            f"{count}, the budget chose {description}."
+            if is_met
+            else f"{count}, none met the budget with its margin on the validation rows. The closest is {description}."
+        ]
+        if winner == NGRAMS:
+            notes.append("That student is no transformer. If you need a transformers model, use --transformers_only.")
+        if self.job.splits.validation_is_automatic and self.job.teacher_may_know_the_data():
+            notes.append(
+                "The validation rows were split from the training data, which the teacher may know, so a faster "
+                "student may do. To settle it, give a validation file of rows that the teacher has never seen."
+            )
+        rows = [
+            {"name": name} | {key: (trial | {"margin": self._margin(trial)})[key] for key in SHOWN}
+            for name, trial in self.trials.items()
+        ]
+        return {
+            "winner": winner,
+            "measure": self.metric if self.job.splits.validation.labelled.any() else "agreement",
+            "rows": len(self.yardstick.rows),
+            "teacher": self.yardstick.score,
+            "candidates": [row | {"outcome": "chosen"} if row["name"] == winner else row for row in rows],
+            "notes": notes,
+            "advice": self._advice(),
+        }
+
+    def _advice(self) -> str:
+        settings, helps = self.run.settings, []
+        if self.wants_speed:
+            helps.append("more texts in --unlabeled_data")
+            helps += ["a higher --max_minutes"] if time.monotonic() > self.deadline else []
+            helps += ["a higher --max_latency_ms, which ruled out larger students"] if self.left_out else []
+            helps += ["a higher --max_size_mb"] if settings.max_size_mb else []
+            helps.append("more validation rows to choose by")
+        if settings.max_latency_ms:
+            helps.append("a lower --max_length")
+        return f"What would help: {'; '.join(helps or ['a smaller model in --small_models'])}."

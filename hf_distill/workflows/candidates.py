@@ -1,0 +1,161 @@
+"""The students that a budget may try, from the fastest to the slowest."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from transformers import set_seed
+
+from hf_distill.console import say
+from hf_distill.deploy.export import export_onnx
+from hf_distill.errors import DistillError
+from hf_distill.models import can_download
+from hf_distill.ngrams import NGRAMS
+from hf_distill.report.contenders import as_served
+from hf_distill.students.checkpoints import small_models_for
+from hf_distill.students.cut import can_cut
+from hf_distill.students.linear import int8_megabytes, ngram_student
+from hf_distill.students.narrow import FEED_FORWARD
+from hf_distill.students.vocabulary import can_trim, trim_vocabulary
+from hf_distill.workflows.loading import Loaded, load, with_new_head
+from hf_distill.workflows.preparation import Job
+from hf_distill.workflows.run import Run
+from hf_distill.workflows.starts import Shape, start, texts_of
+
+DEPTHS = (1, 2, 3, 4, 6)
+NARROWED = ((2, 1 / 3), (3, 1 / 2))
+"""Layers, and the share of the teacher's width."""
+ROOM_FOR_SCALES = 1.03
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    """Also its folder."""
+    description: str
+    source: Loaded | None
+    """None for the teacher."""
+    shape: Shape
+    cost: float
+    """The weights that each token passes, which latency follows closely."""
+
+    def start(self, run: Run, job: Job) -> tuple[Loaded, dict[str, Any]]:
+        return start(run, job, self.source, self.shape)
+
+
+def all_candidates(run: Run, job: Job) -> list[Candidate]:
+    """Those that fit `max_size_mb`, with their vocabulary trimmed if they need that."""
+    settings, teacher, found, sizes = run.settings, job.trained_teacher, [], []
+    if job.task.is_one_class_for_a_text and not settings.transformers_only:
+        model = ngram_student(job.classes.names, len(job.lessons), settings.max_size_mb)
+        sizes.append(int8_megabytes(model))
+        if sizes[0] <= (settings.max_size_mb or sizes[0]):
+            found.append(Candidate(NGRAMS, "a bag of n-grams", replace(teacher, model=model), Shape(), 0))
+    for name, source in [*_small_models(run, job), ("teacher", teacher)]:
+        trimmed = cache(lambda source=source: len(trim_vocabulary(source.model, source.processor, texts_of(job))[1]))
+        for shape in _shapes(source, is_teacher=source is teacher):
+            cost, megabytes = _measures(source.model, shape, None)
+            too_large = settings.max_size_mb is not None and megabytes > settings.max_size_mb
+            if (too_large or settings.trim_vocabulary) and can_trim(source.model, source.processor):
+                shape, megabytes = replace(shape, trimmed=True), _measures(source.model, shape, trimmed())[1]
+            sizes.append(megabytes)
+            if megabytes <= (settings.max_size_mb or megabytes):
+                found.append(_candidate(name, None if source is teacher else source, source.model, shape, cost))
+    if not (found or sizes):
+        raise DistillError("No student can be cut from this teacher, and no small model is at hand. Name a --student.")
+    if not found:
+        raise DistillError(
+            f"No student can meet --max_size_mb {settings.max_size_mb:g}: the smallest has about {min(sizes):.3g} MB. "
+            "Raise it, or name a smaller model with --small_models."
+        )
+    return sorted(found, key=lambda each: each.cost)
+
+
+def fast_enough(run: Run, job: Job, candidates: list[Candidate]) -> list[Candidate]:
+    """Training does not change a model's speed, so a few are timed before it."""
+    if (limit := run.settings.max_latency_ms) is None:
+        return candidates
+    say("Timing some candidates before their training.")
+
+    @cache
+    def latency(index: int) -> float:
+        student, folder = candidates[index].start(run, job)[0], job.scratch / "timed" / candidates[index].name
+        job.task.save(student.model, student.model.state_dict(), folder, is_checkpoint=False)
+        student.processor.save_pretrained(folder)
+        export_onnx(folder, task=job.task.name, max_length=run.args.max_length)
+        return served_costs(job, folder)["p95_ms"]
+
+    if count := bisect_left(range(len(candidates)), True, key=lambda index: latency(index) > limit):
+        return candidates[:count]
+    raise DistillError(
+        f"No student can meet --max_latency_ms {limit:g} on this machine: the fastest, {candidates[0].description}, "
+        f"takes {latency(0):.3g} ms at p95. Raise it, or lower --max_length."
+    )
+
+
+def served_costs(job: Job, folder: Path) -> dict[str, float]:
+    return as_served(folder, job.task, job.classes.names, 0).costs(job.splits.validation.glimpse().inputs())
+
+
+def _small_models(run: Run, job: Job) -> Iterator[tuple[str, Loaded]]:
+    names, task = run.settings.small_models, job.task
+    if names is None and task.main_input == "input_ids" and not task.shares_tokens:
+        suited = small_models_for(
+            text for value, _ in job.splits.train.glimpse() for text in task.columns.passages(value)
+        )
+        names = list(filter(can_download, suited))
+        run.notes += [
+            f"{name} could not be downloaded, so no student was cut from it." for name in {*suited} - {*names}
+        ]
+    for name in [] if names in (None, ["none"]) else map(str, names or ()):
+        set_seed(run.args.seed)
+        loaded = load(name, task, "small model", to_train=True)
+        loaded = (
+            loaded if loaded.classes == job.classes.names else with_new_head(loaded, job.classes.names, run.args.seed)
+        )
+        yield Path(name).resolve().name if Path(name).is_dir() else name, loaded
+
+
+def _shapes(source: Loaded, is_teacher: bool) -> list[Shape]:
+    if source.is_plain or not can_cut(source.model):
+        return []
+    config = source.model.config
+    if not is_teacher:
+        return [Shape(layers, first_layers=True) for layers in DEPTHS if layers <= config.num_hidden_layers]
+    shapes = [
+        Shape(layers)
+        for layers in DEPTHS
+        if layers < config.num_hidden_layers and (layers > 1 or config.num_hidden_layers < 4)
+    ]
+    if config.model_type in FEED_FORWARD:
+        head = config.hidden_size // config.num_attention_heads
+        for layers, share in NARROWED:
+            if heads := round(share * config.num_attention_heads):
+                shapes.append(Shape(min(layers, config.num_hidden_layers), heads * head))
+    return list(dict.fromkeys(shapes))
+
+
+def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, float]:
+    """The cost, and about the int8 file's megabytes."""
+    config = model.config
+    width = shape.width or config.hidden_size
+    weights = {name: each.numel() for name, each in model.named_parameters()}
+    in_layers = sum(count for name, count in weights.items() if re.search(r"\.\d+\.", name))
+    in_tables = sum(count for name, count in weights.items() if "embeddings" in name)
+    rest = sum(weights.values()) - in_layers - in_tables
+    share = width / config.hidden_size
+    cost = in_layers * (shape.layers or 1) / config.num_hidden_layers * share**2
+    rows = in_tables / config.hidden_size - (config.vocab_size - vocabulary if vocabulary else 0)
+    return cost, ROOM_FOR_SCALES * (cost + rows * width + rest * share**2) / 1e6
+
+
+def _candidate(name: str, source: Loaded | None, model: Any, shape: Shape, cost: float) -> Candidate:
+    width = shape.width or model.config.hidden_size
+    verb = "projected" if shape.width else "cut"
+    description = f"{shape.layers} layer(s) of width {width}, {verb} from {name if source else 'the teacher'}"
+    folder = f"{name.rpartition('/')[2]}-{shape.layers}x{width}"
+    return Candidate(folder, description + ", with a trimmed vocabulary" * shape.trimmed, source, shape, cost)

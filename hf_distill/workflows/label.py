@@ -1,0 +1,133 @@
+"""`hf-distill label`: a file's rows with a teacher's soft labels added, in constant memory."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from hf_distill.atomic import write_text
+from hf_distill.classes import are_placeholders
+from hf_distill.console import progress, quiet_libraries, say
+from hf_distill.data.cells import as_class, unpacked
+from hf_distill.data.columns import is_header_again
+from hf_distill.data.readers import read_table
+from hf_distill.data.soft_labels import COLUMN, as_cell
+from hf_distill.data.table import ReadOptions, Row, Table
+from hf_distill.data.writers import check_writable, json_line
+from hf_distill.errors import DistillError, listed
+from hf_distill.hardware import best_device, fast_arguments, training_threads, tuned_process
+from hf_distill.heads import Head
+from hf_distill.models import autocast, fingerprint, trusting_remote_code
+from hf_distill.tasks import task_named, task_of
+from hf_distill.workflows.loading import Loaded, load_teacher
+from hf_distill.workflows.settings import LabelSettings
+
+ROWS_AT_A_TIME = 1024
+
+
+def label(settings: LabelSettings) -> Path:
+    """The output appears when it is whole. After an interruption, the same call goes on from the last whole row."""
+    output, source = Path(str(settings.output)), Path(str(settings.data))
+    if output.suffix.lower() != ".jsonl" or output.resolve() == source.resolve():
+        raise DistillError(f"Cannot write {output.name!r}. Name a new file that ends in .jsonl.")
+    check_writable(output, settings.overwrite)
+    partial, record, lock = (output.with_name(f".{output.name}.{part}") for part in ("partial", "progress", "lock"))
+    try:
+        with (
+            FileLock(lock, timeout=0),
+            quiet_libraries(),
+            tuned_process(),
+            trusting_remote_code(settings.trust_remote_code),
+        ):
+            _write(settings, source, partial, record)
+            partial.replace(output)
+            for each in (record, lock):
+                each.unlink(missing_ok=True)
+    except Timeout as error:
+        raise DistillError(f"Another command is writing {output}. Wait for it, or choose another --output.") from error
+    say(f"Wrote {output}.")
+    return output
+
+
+def _write(settings: LabelSettings, source: Path, partial: Path, record: Path) -> None:
+    torch.set_num_threads(settings.threads or training_threads())
+    task = task_named(settings.task) if settings.task else task_of([Head.of(str(settings.teacher))], role="teacher")
+    task.soft_labels_sum_to_one()
+    if task.main_input != "input_ids" or source.is_dir():
+        raise DistillError("`label` reads one file of texts. Give it one, and a teacher of texts.")
+    table = read_table(source, ReadOptions(settings.encoding, settings.sheet))
+    if COLUMN in table.columns:
+        raise DistillError(f"{table.name} has a column {COLUMN!r} already. Rename it, or label another file.")
+    columns = task.columns.find(table, settings.text_column, settings.text_pair_column)
+    teacher, device = load_teacher(settings.teacher, task, settings), best_device()
+    classes, dtype = _classes(teacher, settings), torch.bfloat16 if fast_arguments()["bf16"] else torch.float32
+    predictor: Any = teacher.predictor(classes, settings.max_length)
+    with source.open("rb") as content:
+        sources = fingerprint(teacher.model), hashlib.file_digest(content, "sha256").hexdigest()
+    identity = [*sources, task.name, classes, columns.texts, settings.encoding, settings.sheet, settings.max_length]
+    done = _resumed(partial, record, json.dumps(identity), settings.overwrite)
+    say(f"Labelling {columns} of {table.name}" + (f", going on after {done:,} rows." if done else "."))
+
+    teacher.model.to(device)
+    rows = islice(_rows(table), done, None)
+    with partial.open("ab") as file, progress("Labelling", done=done) as bar:
+        while chunk := list(islice(rows, ROWS_AT_A_TIME)):
+            texts = [columns.read(row) for row in chunk]
+            with autocast(device, dtype):
+                logits = (
+                    predictor.outputs([text for text in texts if any(text)], settings.batch_size)
+                    if any(map(any, texts))
+                    else None
+                )
+            found = iter(() if logits is None else predictor.decoder.probabilities(logits.astype(float)).tolist())
+            cells = [as_cell(classes, next(found)) if any(text) else None for text in texts]
+            file.write("".join(json_line({**row, COLUMN: cell}) for row, cell in zip(chunk, cells)).encode())
+            file.flush()
+            bar.update(len(chunk))
+
+
+def _classes(teacher: Loaded, settings: LabelSettings) -> list[str]:
+    if not (own := teacher.classes):
+        raise DistillError("The teacher has no trained head, so its answers are random. Use a fine-tuned one.")
+    given = settings.class_names or own
+    if given != own and not (are_placeholders(own) and len(set(given)) == len(own)):
+        raise DistillError(
+            f"The teacher's classes are {listed(own)}. Drop --class_names, or give one for each unnamed one."
+        )
+    return given
+
+
+def _resumed(partial: Path, record: Path, identity: str, overwrite: bool) -> int:
+    """The number of whole rows that an earlier call wrote. What follows them is cut off."""
+    if not (partial.exists() and record.exists() and record.read_text(encoding="utf-8") == identity):
+        if partial.exists() and partial.stat().st_size and not overwrite:
+            raise DistillError(
+                f"{partial} holds unfinished labels of another teacher, file or setting. Give the same command to "
+                "finish them, or pass --overwrite."
+            )
+        partial.write_bytes(b"")
+        write_text(record, identity)
+    rows = size = 0
+    with partial.open("r+b") as file:
+        for line in file:
+            if line.endswith(b"\n"):
+                rows, size = rows + 1, size + len(line)
+        file.truncate(size)
+    return rows
+
+
+def _rows(table: Table) -> Iterator[Row]:
+    """JSON has no place for the names that a `ClassLabel`'s numbers stand for, so the names are written."""
+
+    def named(cell: Any, names: list[str]) -> Any:
+        cell = unpacked(cell)
+        return [as_class(each, names) for each in cell] if isinstance(cell, list) else as_class(cell, names)
+
+    for row in table.rows:
+        if not is_header_again(row):
+            yield {**row, **{column: named(row[column], names) for column, names in table.class_names.items()}}

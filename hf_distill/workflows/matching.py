@@ -1,0 +1,94 @@
+"""Matching the labels of a job's data to its models' classes."""
+
+import textwrap
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_distill.classes import are_placeholders, class_order, label_maps
+from hf_distill.console import say
+from hf_distill.data.corpus import Corpus
+from hf_distill.data.labels import Classes, check_positions, resolve_classes
+from hf_distill.data.rows import Rows
+from hf_distill.errors import DistillError, listed
+from hf_distill.judging import Judge
+from hf_distill.tasks.base import Task
+from hf_distill.workflows.loading import Loaded
+from hf_distill.workflows.settings import JobSettings
+
+
+def describe_labels(split: str, rows: Rows, classes: Classes) -> str:
+    unlabelled = len(rows) - rows.labelled.sum()
+    if rows.labels.dtype == object or not classes.numbers:
+        return f"{split} rows: {len(rows) - unlabelled:,} with labels, {unlabelled:,} without."
+    counts = np.bincount(rows.labels[rows.labelled], minlength=len(classes.names))
+    sizes = ", ".join(f"{name} {count:,}" for name, count in zip(classes.names, counts))
+    rest = f"; {unlabelled:,} without a label" if unlabelled else ""
+    return f"{split} rows by class: {textwrap.shorten(sizes, 400)}{rest}."
+
+
+def match_labels(
+    settings: JobSettings,
+    task: Task,
+    corpus: Corpus,
+    models: Mapping[str, Loaded],
+    device: torch.device,
+    max_length: int | None,
+) -> tuple[Classes, Mapping[str, Rows]]:
+    """The classes, and the splits with their labels in the terms of the "teacher" and the "student", where given."""
+    teacher = models.get("teacher")
+    trained = teacher if teacher and teacher.trained else None
+
+    def running(names: list[str]) -> Any:
+        models["teacher"].model.to(device)
+        return models["teacher"].predictor(names, max_length)
+
+    if not task.has_classes:
+        if settings.class_names:
+            raise DistillError(f"The task {task.name} has no classes. Drop --class_names.")
+        names, outputs = list(task.fixed_outputs), lambda inputs: running([]).outputs(inputs)
+        return Classes(names, {}, names, False), task.in_teachers_units(corpus.splits, outputs if trained else None)
+
+    taught = list(corpus.soft_labels.classes) if corpus.soft_labels else trained.classes if trained else None
+    classes = _resolved(settings, corpus, taught, models.get("student"))
+    task.check_classes(classes.names)
+    renumbered = partial(task.renumbered, numbers=[classes.numbers[each] for each in corpus.spellings])
+    splits = {name: rows.relabelled(renumbered) for name, rows in corpus.splits.items()}
+    if corpus.soft_labels and (order := class_order(classes.names, taught)):
+        splits = {name: replace(rows, soft=np.asarray(rows.soft)[:, order]) for name, rows in splits.items()}
+    if trained:  # its placeholders get their names
+        trained.model.config.update(label_maps(classes.of_teacher))
+        if classes.by_position:
+            judge = Judge(task, running(classes.names), classes.names)
+            _check_positions(judge, taught or [], classes, splits["train" if "train" in splits else "test"])
+    return classes, splits
+
+
+def _resolved(settings: JobSettings, corpus: Corpus, taught: list[str] | None, student: Loaded | None) -> Classes:
+    if taught and settings.class_names not in (None, taught) and not are_placeholders(taught):
+        raise DistillError(f"The teacher names its classes already ({listed(taught)}). Drop --class_names.")
+    # A model can only learn the classes of its training rows, so a label seen elsewhere alone is a mistake.
+    in_training = None if taught else corpus.label_counts("train")
+    declared, of_student = settings.class_names or corpus.class_names, student.classes if student else None
+    classes = resolve_classes(corpus.label_counts(), declared, taught, of_student, in_training)
+    for merge in classes.merges():
+        say(f"Read the labels {merge}.")
+    return classes
+
+
+def _check_positions(teacher: Judge, outputs: list[str], classes: Classes, rows: Rows) -> None:
+    order = class_order(classes.names, classes.of_teacher) or list(range(len(outputs)))
+    spelling = {number: label for label, number in classes.numbers.items()}
+    labels = [spelling.get(number, name) for number, name in enumerate(classes.names)]
+    pairs = ", ".join(f"{label} = {outputs[output]}" for label, output in zip(labels, order))
+    say(f"Labels are matched to the teacher's classes by position: {pairs}.")
+    if len(sample := rows[rows.labelled].glimpse()):
+        answers = teacher.answers(teacher.outputs(sample.inputs(), sample.gold()))
+        if matched := [pair for each in zip(answers, sample.gold()) for pair in teacher.task.matched(*each)]:
+            predicted, gold = np.array(matched).T
+            check_positions(predicted, gold, labels)
+            say(f"Matched so, the teacher gets {np.mean(predicted == gold):.0%} of {len(gold)} labels right.")

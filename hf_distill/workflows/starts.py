@@ -1,0 +1,115 @@
+"""A run's student before its training, and the training arguments that depend on it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import set_seed
+
+from hf_distill.classes import label_maps
+from hf_distill.features.layer_map import layer_pairs
+from hf_distill.shortcuts import Shortcuts
+from hf_distill.students.cut import make_student
+from hf_distill.students.vocabulary import trim_vocabulary
+from hf_distill.workflows import defaults
+from hf_distill.workflows.loading import Loaded
+from hf_distill.workflows.preparation import Job
+from hf_distill.workflows.run import Run
+
+TEXTS_SAMPLED, TOKENS_SAMPLED = 192, 48
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What is kept of a model. None keeps all."""
+
+    layers: int | None = None
+    width: int | None = None
+    heads: int | None = None
+    feed_forward: int | None = None
+    first_layers: bool = False
+    trimmed: bool = False
+
+    @property
+    def is_narrow(self) -> bool:
+        return bool(self.width or self.heads or self.feed_forward)
+
+
+def build_student(run: Run, job: Job) -> Loaded:
+    """The student that the settings describe. `run.args` become its own."""
+    given = run.settings
+    widths = given.student_hidden_size, given.student_heads, given.student_intermediate_size
+    student, chosen = start(run, job, job.student, Shape(given.student_layers, *widths, trimmed=given.trim_vocabulary))
+    run.args = run.arguments(chosen, run.folder.student)
+    return student
+
+
+def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Loaded, dict[str, Any]]:
+    """A student from `source`, or else from the teacher, and the defaults of its training."""
+    student = replace(source) if source else replace(job.trained_teacher, trained=True)
+    epochs = defaults.student_epochs(run.args, len(job.lessons), student.is_plain, job.variants)
+    chosen: dict[str, Any] = {"num_train_epochs": epochs}
+    if student.is_plain:
+        chosen["learning_rate"] = defaults.LEARNING_RATE_FROM_SCRATCH
+    if is_cut := shape.layers is not None or shape.is_narrow:
+        student.model = _cut(run, job, student, shape)
+    if shape.trimmed:
+        student.model, student.processor = trim_vocabulary(student.model, student.processor, texts_of(job))
+    if is_cut:
+        _embeddings(student.model, run).requires_grad_(not run.settings.freeze_embeddings)
+        if shape.is_narrow or shape.first_layers:
+            chosen["learning_rate"] = defaults.SMALL_STUDENT_LEARNING_RATE
+        elif source is None and not (job.other_teachers or run.settings.is_budget):
+            chosen |= _hidden_state_defaults(run, job, student.model)
+    set_seed(run.args.seed)
+    job.task.adopt(student.model, [job.teacher.model] if job.teacher else [])  # so the baseline has the same head
+    return student, chosen
+
+
+def texts_of(job: Job) -> Any:
+    return (text for value, _ in job.lessons for text in job.task.columns.passages(value))
+
+
+def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:
+    sample = None
+    if shape.is_narrow:
+        decoder = source.predictor(job.classes.names, run.args.max_length).decoder
+        inputs = decoder.flattened(job.splits.train.sample(TEXTS_SAMPLED).inputs())[:TEXTS_SAMPLED]
+        sample = job.task.processed(source.processor, inputs, min(TOKENS_SAMPLED, decoder.settings["max_length"]))
+    model = make_student(
+        source.model,
+        shape.layers,
+        hidden_size=shape.width,
+        num_heads=shape.heads,
+        intermediate_size=shape.feed_forward,
+        sample=sample,
+        first_layers=shape.first_layers,
+        dropout=run.settings.student_dropout,
+    )
+    if job.task.has_classes:
+        model.config.update(label_maps(job.classes.names))
+    return model
+
+
+def _hidden_state_defaults(run: Run, job: Job, student: Any) -> dict[str, Any]:
+    if "hidden_weight" in run.training:  # the default weight, map and learning rate are chosen together
+        return {}
+    layers, depth = (each.config.num_hidden_layers for each in (student, job.trained_teacher.model))
+    chosen = defaults.cut_student_defaults(layers)
+    pairs = layer_pairs(run.args.layer_map or "uniform", layers, depth)
+    if len(job.classes.names) > defaults.FEW_CLASSES and not defaults.FOR_MANY_CLASSES.keys() & run.training.keys():
+        return chosen | defaults.FOR_MANY_CLASSES
+    if run.args.hidden_loss != "hidden_mse" or not all(isinstance(layer, int) for pair in pairs for layer in pair):
+        return chosen | {"hidden_weight": 1.0}
+    if Shortcuts(student).reads_first_token and layers > 1 and "layer_map" not in run.training:
+        pairs = chosen["layer_map"] = pairs[:-1]
+    teacher = job.trained_teacher.predictor(job.classes.names, run.args.max_length)
+    size = teacher.hidden_mean_square(job.splits.train.sample(16).inputs(), [int(layer) for _, layer in pairs])
+    return chosen | {"hidden_weight": defaults.cut_hidden_weight(size, any(layer == layers for layer, _ in pairs))}
+
+
+def _embeddings(model: Any, run: Run) -> Any:
+    """With positions and their norm frozen too, the backward pass ends a layer's three projections sooner."""
+    # Reentrant checkpointing gives no gradient to a layer whose input needs none.
+    checkpointed = any(value for name, value in run.training.items() if name.endswith("_checkpointing"))
+    whole = None if checkpointed else getattr(model.base_model, "embeddings", None)
+    return whole or model.get_input_embeddings()

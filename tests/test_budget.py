@@ -1,0 +1,167 @@
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+from hf_distill import DistillationTrainer, DistillError, GateError, Predictor, distill
+from hf_distill.cli import main
+from hf_distill.judging import Judge
+from hf_distill.report.selection import luck_margin
+from hf_distill.students.checkpoints import ENGLISH
+from hf_distill.teachers.live import LiveTeacher
+from hf_distill.training.audition import HOPELESS, OUT_OF_TIME, Audition, projected
+from hf_distill.workflows import candidates, stages
+from tests import tiny
+
+ROWS = tiny.reviews(330, seed=11)
+SPLITS = {"train": ROWS[:200], "validation": ROWS[200:270], "test": ROWS[270:]}
+
+
+@pytest.fixture
+def job(trained_teacher, monkeypatch):
+    monkeypatch.setattr(candidates, "DEPTHS", (2, 3))
+    monkeypatch.setattr(candidates, "NARROWED", ((2, 1 / 2),))
+    for name, rows in SPLITS.items():
+        tiny.write_csv(f"data/{name}.csv", rows)
+    return {"teacher": trained_teacher, "data": "data", "output_dir": "run", "threads": 1, "num_train_epochs": 2}
+
+
+def report():
+    return json.loads(Path("run/report.json").read_text())
+
+
+def tried():
+    return {each["name"]: each["outcome"] for each in report()["search"]["candidates"]}
+
+
+def test_ngrams_come_first_and_the_run_says_that_they_won(job, hub, capsys):
+    result = distill(**job, max_drop=15, push_to_hub=True, hub_model_id="me/bag")
+
+    assert tried() == {"ngrams": "chosen"}
+    for text in (capsys.readouterr().out, Path("run/student/README.md").read_text()):
+        assert "is no transformer" in text
+        assert f"{ENGLISH} could not be downloaded" in text
+    assert list(result.metrics) == ["teacher", "rival", "student", "int8"]
+    assert Predictor.from_pretrained("me/bag")(["it was great"])[0]["label"] == "good"
+    assert "The candidates" in Path("run/report.html").read_text()
+
+
+def test_a_missed_budget_keeps_the_closest_and_shares_the_teacher_and_spares_the_test_rows(job, monkeypatch, capsys):
+    taught, scored = [], []
+    live, outputs = LiveTeacher.__call__, Judge.outputs
+    monkeypatch.setattr(
+        LiveTeacher,
+        "__call__",
+        lambda self, batch, names: taught.append(len(batch["input_ids"])) or live(self, batch, names),
+    )
+
+    def judged(self, inputs, *rest):
+        if not Path("run/student").exists():
+            scored.extend(inputs)
+        return outputs(self, inputs, *rest)
+
+    monkeypatch.setattr(Judge, "outputs", judged)
+
+    with pytest.raises(GateError, match=r"--max_drop -50 is missed.* too many\. What would help: more texts"):
+        distill(**job, max_drop=-50, small_models=["none"])
+
+    search = report()["search"]
+    assert list(tried()) == ["ngrams", "teacher-2x8", "teacher-2x16", "teacher-3x16"]
+    assert HOPELESS in tried().values()
+    assert search["winner"] == min(search["candidates"], key=lambda each: each["drop"] + each["margin"])["name"]
+    assert sum(taught) == len(SPLITS["train"])
+    assert set(scored) == {text for text, _ in SPLITS["validation"]}
+    assert sorted(path.name for path in Path("run/candidates").iterdir()) == sorted(tried())
+
+    capsys.readouterr()
+    main(["bench", "run", "--max_latency_ms", "1000", "--calls", "5"])
+    named = Path(capsys.readouterr().out.split()[-1]).name
+    scores = {each["name"]: each["score"] for each in search["candidates"]}
+    assert scores[named] == max(scores.values())
+    with pytest.raises(SystemExit) as stop:
+        main(["bench", "run/candidates", "--max_latency_ms", "0.0001", "--calls", "5"])
+    assert stop.value.code == 3
+
+
+def test_a_small_model_is_cut_and_named_and_a_killed_search_goes_on(job, hub, monkeypatch):
+    hub.host(ENGLISH, tiny.save(tiny.model(layers=2, width=8, spread=0.05).base_model, "small"))
+    monkeypatch.setattr(candidates, "NARROWED", ())
+    monkeypatch.setattr(candidates, "DEPTHS", (2,))
+    trainings, train = [], stages.train_student
+
+    def killed_once(run, job, student, args, target, *rest):
+        trainings.append(target.name)
+        if len(trainings) == 2:
+            raise KeyboardInterrupt
+        return train(run, job, student, args, target, *rest)
+
+    monkeypatch.setattr(stages, "train_student", killed_once)
+    given = job | {"max_size_mb": 5, "transformers_only": True}
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            distill(**given)
+        result = distill(**given)
+    finally:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        shutil.rmtree(Path(HF_HUB_CACHE, f"models--{ENGLISH.replace('/', '--')}"))
+
+    assert trainings == ["teacher-2x16", "all-MiniLM-L6-v2-2x8", "all-MiniLM-L6-v2-2x8"]
+    search = report()["search"]
+    assert search["winner"] == max(search["candidates"], key=lambda each: each["score"])["name"]
+    assert "baseline" in result.metrics
+    assert AutoModelForSequenceClassification.from_pretrained("run/student").config.model_type == "bert"
+    assert (
+        json.loads(Path("run/candidates", trainings[1], "distillation.json").read_text())["student"]["name"] == ENGLISH
+    )
+
+
+def test_the_search_ends_with_its_time(job):
+    with pytest.raises(GateError, match="a higher --max_minutes"):
+        distill(**job, max_drop=-50, max_minutes=1e-6, transformers_only=True, small_models=["none"], baseline=False)
+    assert len(tried()) == 1
+    assert json.loads(Path("run/student/distillation.json").read_text())["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_latency_ms": 1e-4}, "No student can meet --max_latency_ms 0.0001 on this machine: the fastest, a bag"),
+        ({"max_size_mb": 1e-4}, "No student can meet --max_size_mb 0.0001: the smallest"),
+        ({"max_size_mb": 0}, "max_size_mb is 0"),
+        ({}, "have one chosen with --max_drop"),
+        ({"student_layers": 1, "max_minutes": 5}, "max_minutes is for a budget"),
+        ({"max_drop": 1, "hidden_weight": 1}, "logits alone"),
+    ],
+)
+def test_an_impossible_budget_is_refused_before_the_teacher_is_trained(job, monkeypatch, options, message):
+    monkeypatch.setattr(DistillationTrainer, "train", lambda *_: pytest.fail("It should have stopped earlier."))
+    monkeypatch.setattr(candidates, "DEPTHS", ())
+    base = tiny.save(tiny.model(spread=0.05).base_model, "base")
+    with pytest.raises(DistillError, match=message):
+        distill(**job | {"teacher": base}, **options)
+
+
+def test_the_margin_follows_the_expected_best_of_normal_draws():
+    # From the tables of order statistics: 0, 0.564 and 1.163 for one, two and five draws.
+    assert [luck_margin(2**0.5, count) for count in (1, 2, 5)] == pytest.approx([0, 0.564, 1.163], abs=0.03)
+
+
+def test_hope_is_the_largest_gain_seen_from_the_same_point():
+    assert projected([0.5, 0.6], [[0.1, 0.7, 0.8], [0.2, 0.5, 0.7], []]) == pytest.approx(0.8)
+    assert projected([0.5], []) is None
+
+
+def test_a_training_that_would_not_finish_gives_way(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: state.global_step)
+    monkeypatch.setattr("hf_distill.training.audition.time", clock)
+    state, control = SimpleNamespace(global_step=0, max_steps=100), SimpleNamespace(should_training_stop=False)
+    audition = Audition("accuracy", 0, [], deadline=60, gives_way=True)
+    audition.on_train_begin(None, state, control)
+    while not control.should_training_stop:
+        state.global_step += 1
+        audition.on_step_end(tiny.arguments(), state, control)
+    assert (state.global_step, audition.outcome) == (21, OUT_OF_TIME)
