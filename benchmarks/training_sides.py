@@ -66,7 +66,8 @@ def ours(trial: Trial, folder: Path, **options: Any) -> Any:
         run = Run(given | ({"learning_rate": trial.learning_rate} if trial.learning_rate else {}))
         with run.folder.occupied() as scratch:
             job = prepare(run, scratch)
-            run.begin(job.contents())
+            run.recall(job.contents())
+            run.begin()
             distil_student(run, job, build_student(run, job))
     return AutoModelForSequenceClassification.from_pretrained(run.folder.student)
 

@@ -62,7 +62,11 @@ def candidate_rows(search: Mapping[str, Any]) -> list[list[str]]:
     ]
     return [heading] + [
         [
-            *(each["name"], each["outcome"], f"{100 * each['score']:.2f}"),
+            *(
+                each["name"],
+                "chosen, " * (each["name"] == search["winner"]) + each["outcome"],
+                f"{100 * each['score']:.2f}",
+            ),
             *(f"{each[key]:.2f}" for key in ("drop", "margin", "p95_ms")),
             *(f"{each[key]:.1f}" for key in ("size_mb", "minutes")),
         ]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline, set_seed
 
@@ -78,10 +79,14 @@ def main() -> None:
         settings.pop("prompts", PROMPTS),
         settings.pop("texts", 8000),
     )
-    kept = Path(settings["output_dir"], "generated.parquet")
-    if not kept.exists() or settings.get("overwrite"):
+    digest = xxhash.xxh32_hexdigest(repr((writing, settings["teacher"])).encode())
+    kept = Path(settings["output_dir"], f"generated-{digest}.parquet")
+    if not kept.exists():
         with quiet_libraries():
-            Dataset.from_dict({"text": balanced(generated(*writing), settings["teacher"][0])}).to_parquet(kept)
+            Dataset.from_dict({"text": balanced(generated(*writing), settings["teacher"][0])}).to_parquet(
+                kept.with_suffix(".partial")
+            )
+        kept.with_suffix(".partial").replace(kept)
     test = {"test": settings["data"]} if "data" in settings else {}
     distill(**settings | {"data": {"train": kept, **test}})
 

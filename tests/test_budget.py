@@ -40,7 +40,7 @@ def tried():
 def test_ngrams_come_first_and_the_run_says_that_they_won(job, hub, capsys):
     result = distill(**job, max_drop=15, push_to_hub=True, hub_model_id="me/bag")
 
-    assert tried() == {"ngrams": "chosen"}
+    assert tried() == {"ngrams": "finished"}
     for text in (capsys.readouterr().out, Path("run/student/README.md").read_text()):
         assert "is no transformer" in text
         assert f"{ENGLISH} could not be downloaded" in text
@@ -119,11 +119,22 @@ def test_a_small_model_is_cut_and_named_and_a_killed_search_goes_on(job, hub, mo
     )
 
 
-def test_the_search_ends_with_its_time(job):
-    with pytest.raises(GateError, match="a higher --max_minutes"):
-        distill(**job, max_drop=-50, max_minutes=1e-6, transformers_only=True, small_models=["none"], baseline=False)
-    assert len(tried()) == 1
-    assert json.loads(Path("run/student/distillation.json").read_text())["steps"] == 1
+def test_a_search_that_runs_out_of_time_says_so_and_can_go_on(job, monkeypatch):
+    monkeypatch.setattr(candidates, "DEPTHS", ())
+    given = job | {"max_size_mb": 5, "transformers_only": True, "small_models": ["none"], "baseline": False}
+    mine = tiny.write_csv("run/candidates/mine.csv", ROWS)
+
+    distill(**given, max_minutes=1e-6)
+    assert "Its training ended after 1 of 14 steps: out of time." in report()["notes"]
+    distill(**given, max_minutes=5)
+    assert tried() == {"teacher-2x8": "finished"}
+
+    with pytest.raises(DistillError, match="No student can meet"):
+        distill(**given, max_latency_ms=1e-4, overwrite=True)
+    with pytest.raises(DistillError, match="which it reads"):
+        distill(**given | {"teacher": "run/candidates/teacher-2x8"}, overwrite=True)
+    assert json.loads(Path("run/candidates/teacher-2x8/distillation.json").read_text())["steps"] == 14
+    assert mine.exists()
 
 
 @pytest.mark.parametrize(

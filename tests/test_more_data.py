@@ -196,3 +196,40 @@ def test_bad_soft_labels_are_refused_before_training(base, monkeypatch, cell, op
     )
     with pytest.raises(DistillError, match=message):
         distill(student=base, data="soft.csv", soft_label_column="p", **QUICK, **options)
+
+
+def test_soft_labels_that_contradict_numbered_gold_labels_are_refused(base):
+    rows = [
+        (text, int(label != "good"), json.dumps({"no": int(label != "good"), "yes": int(label == "good")}))
+        for text, label in ROWS
+    ]
+    tiny.write_csv("soft.csv", [(text, 1 - gold, cell) for text, gold, cell in rows], ("text", "label", "soft_labels"))
+    with prepared({"student": base, "data": "soft.csv", **QUICK}) as (_, job):
+        assert job.lessons.gold() == job.lessons.soft.argmax(1).tolist()
+    tiny.write_csv("soft.csv", rows, ("text", "label", "soft_labels"))
+    with pytest.raises(DistillError, match="do not line up"):
+        distill(student=base, data="soft.csv", **QUICK)
+
+
+def test_pairs_that_share_a_topic_still_get_variants(trained_teacher):
+    tiny.write_csv("pairs.csv", [(text, "the film", label) for text, label in ROWS], ("text", "text_pair", "label"))
+    assert len(lessons(teacher=trained_teacher, data="pairs.csv", augment=1)) > 500
+
+
+def test_added_queries_get_no_label_from_their_passages():
+    tiny.save(tiny.teacher(classes=1), "ranker")
+    pairs = [(text, f"{text} it") for text, _ in ROWS]
+    for name, rows in (("pairs.csv", pairs[:100]), ("more.csv", pairs[100:150])):
+        tiny.write_csv(name, rows, ("query", "positive"))
+    given = {"teacher": "ranker", "data": "pairs.csv", "task": "reranking"}
+
+    alone, found = lessons(**given), lessons(**given, unlabeled_data="more.csv", augment=1)
+
+    assert len(found) > 2 * len(alone)
+    assert [row for row in found if row[1] is not None] == alone
+
+
+def test_ngrams_learn_from_soft_labels_with_a_named_tokenizer(base):
+    tiny.write_csv("soft.csv", [(text, json.dumps({label: 1})) for text, label in ROWS], ("text", "soft_labels"))
+    main(["run", "--student", "ngrams", "--student_tokenizer", "base", "--data", "soft.csv", "--output_dir", "run"])
+    assert Predictor.from_pretrained("run/student")(["it was superb"])[0]["label"] == "good"

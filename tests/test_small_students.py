@@ -202,3 +202,11 @@ def test_the_fit_equals_logistic_regression(monkeypatch):
 )
 def test_the_small_model_suits_the_language(text, model):
     assert small_models_for([text]) == [model]
+
+
+def test_a_padding_token_at_the_end_does_not_keep_the_whole_vocabulary():
+    tokenizer = tiny.tokenizer((*tiny.VOCABULARY[1:], "[PAD]"))
+    model = tiny.model("modernbert", pad_token_id=tokenizer.pad_token_id)
+    smaller, own = trim_vocabulary(model, tokenizer, ["the film"])
+    assert "superb" not in own.get_vocab()
+    assert smaller.config.pad_token_id == smaller.get_input_embeddings().padding_idx == own.pad_token_id

@@ -54,6 +54,14 @@ def test_a_zero_shot_run_needs_no_labels():
     result = distill("nli", "base", **QUICK, **given)
     assert record()["classes"] == ["dull", "great"]
     assert result.metrics["teacher"]["agreement"] == 1
+    assert "with the hypotheses: it was dull.; it was great." in Path("run/student/README.md").read_text()
+
+
+def test_ngrams_read_no_more_than_a_zero_shot_teacher_can():
+    tiny.save(tiny.teacher(classes=NLI), "nli")
+    tiny.write_csv("reviews.csv", [(f"{text} " * 9,) for text, _ in ROWS], ["text"])
+    distill("nli", "ngrams", **QUICK, class_names=["dull", "great"], hypothesis_template="it was {}.")
+    assert record()["serving"]["max_length"] == 64 - len(["it", "was", "dull", ".", "[SEP]"])
 
 
 def test_several_teachers_of_other_families_each_have_a_cache(trained_teacher):
@@ -189,7 +197,7 @@ def test_the_recipe_without_data_balances_what_it_generates(trained_teacher, mon
     flags = ["--generator", "writer", "--texts", 400, "--prompts", "dull", "okay", "great", "--data", "reviews.csv"]
     run_recipe("data_free", monkeypatch, "--teacher", trained_teacher, *flags, "--threads", 1, "--max_steps", 2)
 
-    texts = list(datasets.Dataset.from_parquet("run/generated.parquet")["text"])
+    texts = list(datasets.Dataset.from_parquet(str(*Path("run").glob("generated-*.parquet")))["text"])
     labels = [each["label"] for each in pipeline("text-classification", model=str(trained_teacher))(texts)]
     assert {labels.count(name) for name in tiny.CLASSES} == {len(texts) // 3}
     report = json.loads(Path("run/report.json").read_text())

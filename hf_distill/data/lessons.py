@@ -26,23 +26,32 @@ class HeldOut:
     identity: slice
 
     def __post_init__(self) -> None:
-        scored = chain(self.splits.validation, self.splits.test)
-        self.known = {mark for value, _ in scored for mark in self.marks(value)}
+        scored = [self.marks(value) for value, _ in chain(self.splits.validation, self.splits.test)]
+        self.known = {mark for marks in scored for mark in marks[1:]}
+        # One text of a pair, such as a topic, may be common to all splits.
+        for value, _ in self.splits.train if self.known else ():
+            self.known.difference_update(self.marks(value))
+        self.known.update(marks[0] for marks in scored)
 
-    def marks(self, value: Input) -> set[int]:
-        """A hash of each text in an input that ignores case and spaces, so a list of words equals its text."""
+    def marks(self, value: Input) -> list[int]:
+        """Hashes of an input and, if it has several, of its texts. They ignore case and spaces."""
         if isinstance(value, bytes):
-            return {xxhash.xxh3_64_intdigest(value)}
-        texts = ("".join(text.casefold().split()) for text in self.kind.passages(value)[self.identity])
-        return {xxhash.xxh3_64_intdigest(unicodedata.normalize("NFC", text).encode()) for text in texts if text}
+            return [xxhash.xxh3_64_intdigest(value)]
+        texts = ["".join(text.casefold().split()) for text in self.kind.passages(value)[self.identity]]
+        hashed = ["\n".join(texts), *(texts if len(texts) > 1 else ())]
+        return [xxhash.xxh3_64_intdigest(unicodedata.normalize("NFC", text).encode()) for text in hashed]
 
     def absent_from(self, rows: Rows) -> Rows:
         return rows[np.fromiter((self.known.isdisjoint(self.marks(value)) for value, _ in rows), bool, len(rows))]
 
 
-def with_unlabelled(train: Rows, more: Rows, held_out: HeldOut) -> Rows:
-    """Without those that `train` has already, where a key stands for the whole input."""
-    new = held_out.absent_from(more[~np.isin(more.keys, train.keys)] if held_out.identity == WHOLE else more)
+def new_rows(more: Rows, held_out: HeldOut) -> Rows:
+    """Without held-out ones, or those that the training rows have already, where a key stands for the whole input."""
+    unseen = more[~np.isin(more.keys, held_out.splits.train.keys)] if held_out.identity == WHOLE else more
+    return held_out.absent_from(unseen)
+
+
+def with_unlabelled(train: Rows, new: Rows, held_out: HeldOut) -> Rows:
     (example,) = train[:1].inputs()
     added = ((_in_the_form_of(example, value) if held_out.kind.has_words else value, None) for value, _ in new)
     return train.rewritten(chain(train, added), held_out.identity)

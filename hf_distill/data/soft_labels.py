@@ -64,9 +64,9 @@ class SoftLabels:
 
 
 def soft_classes(table: Table, column: str) -> list[str]:
-    """The classes that the first rows name."""
-    contents = map(_content, cells(table, column))
-    names = list(dict.fromkeys(str(name) for each in contents if isinstance(each, dict) for name in each))
+    """The classes that the first rows name: in their order if all have the same, and otherwise sorted."""
+    orders = {tuple(map(str, each)) for each in map(_content, cells(table, column)) if isinstance(each, dict)}
+    names = list(*orders) if len(orders) == 1 else sorted({name for order in orders for name in order})
     if not names:
         raise DistillError(
             f"The soft labels in {column!r} of {table.name} do not name their classes. List those, in order, "

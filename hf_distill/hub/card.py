@@ -47,6 +47,8 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
     start = f" It started from {_describe(student)}." if student["name"] else ""
     yield f"A {depth}{run['task'].replace('-', ' ')} model, {source}.{start}"
     yield from map(_escape, run.get("notes", ()))
+    if hypotheses := next((each["hypotheses"] for each in teachers if "hypotheses" in each), None):
+        yield f"The teacher was zero-shot, with the hypotheses: {'; '.join(map(_escape, hypotheses))}"
     if run["classes"]:
         yield f"Classes: {', '.join(map(_escape, run['classes']))}."
 

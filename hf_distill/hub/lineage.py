@@ -81,7 +81,8 @@ def origin(model: Any) -> dict[str, Any]:
                 "revision": manifest["student"]["revision"],
                 "fine_tuned": True,
             }
-    return dict(zip(("name", "revision"), hub_origin(model)))
+    hypotheses = getattr(getattr(model, "config", None), "hypotheses", None)
+    return dict(zip(("name", "revision"), hub_origin(model))) | ({"hypotheses": hypotheses} if hypotheses else {})
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:

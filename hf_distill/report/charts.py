@@ -29,12 +29,11 @@ def quality_against_latency(models: Sequence[Mapping[str, Any]], measure: str) -
 
 
 def candidates(search: Mapping[str, Any]) -> Markup:
-    """Each is numbered as in the table, and coloured by what became of it."""
+    """Each is numbered as in the table, and the winner is green."""
     points = [(each["p95_ms"], 100 * each["score"]) for each in search["candidates"]]
-    colours = {"chosen": COLOURS[3], "finished": COLOURS[2]}
     series = [
-        (f"{number}. {each['name']}", colours.get(each["outcome"], COLOURS[1]), [point])
-        for number, (each, point) in enumerate(zip(search["candidates"], points), 1)
+        (each["name"], COLOURS[3 if each["name"] == search["winner"] else 1], [point])
+        for each, point in zip(search["candidates"], points)
     ]
     score = f"Validation {measure_name(search['measure'])} (%)"
     return _plot(series, "p95 latency for one row (ms, log scale)", score, log_x=True, numbered=True)

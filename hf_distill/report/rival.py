@@ -11,9 +11,8 @@ from hf_distill.deploy.export import export_onnx
 from hf_distill.inference import TorchPredictor
 from hf_distill.judging import Judge
 from hf_distill.report.contenders import Contender, as_served
-from hf_distill.students.linear import fit_ngrams, ngram_student
+from hf_distill.students.linear import MOST_CHARACTERS, MOST_ROWS, fit_ngrams, ngram_student
 
-MOST_ROWS, MOST_CHARACTERS = 200_000, 20_000_000
 ROWS_VALIDATED, CHARACTERS_VALIDATED = 5000, 1_000_000
 
 

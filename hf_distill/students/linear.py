@@ -12,6 +12,8 @@ from hf_distill.ngrams import NgramConfig, NgramsForSequenceClassification
 MOST_BUCKETS, FEWEST_BUCKETS, MOST_WEIGHTS = 2**19, 2**8, 12_000_000
 BUCKETS_FOR_EACH_ROW = 32
 BYTES_OF_A_SCALE, BYTES_OF_THE_GRAPH = 4, 10_000
+MOST_ROWS, MOST_CHARACTERS = 200_000, 10_000_000
+"""Of the texts that are fitted, whose n-grams are all in memory."""
 PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 """On the squared weights, against the loss summed over the rows. Each fit starts from the one before."""
 STEPS_FOR_EACH_PENALTY = 20
@@ -70,6 +72,7 @@ class _Counts:
             entries.append([each.expand_as(buckets)[real].flatten() for each in (texts, buckets, weights[..., None])])
             self.rows += len(buckets)
         rows, buckets, values = map(torch.cat, zip(*entries))
+        del entries
         self.buckets, columns, uses = torch.unique(buckets, return_inverse=True, return_counts=True)
         # The inverse document frequency. It is folded into the table, so serving never sees it.
         rarity = (self.rows / uses).clamp(min=1).log() + 1

@@ -32,7 +32,8 @@ def trim_vocabulary(model: Any, tokenizer: Any, texts: Iterable[str]) -> tuple[A
     prefix, stream = pieces.get("continuing_subword_prefix") or "", iter(texts)
 
     # RoBERTa numbers its positions from the padding index, which so has to stay where it is.
-    used = set(range(tokenizer.pad_token_id + 1))
+    tables = [each for name, each in model.named_modules() if name.endswith("position_embeddings")]
+    used = {number for each in tables for number in range((getattr(each, "padding_idx", None) or 0) + 1)}
     while chunk := list(islice(stream, TEXTS_AT_A_TIME)):
         used.update(number for encoding in whole.encode_batch(chunk) for number in encoding.ids)
     letters = _letters(whole, [token for token in vocabulary if token not in added], prefix)
@@ -49,6 +50,7 @@ def trim_vocabulary(model: Any, tokenizer: Any, texts: Iterable[str]) -> tuple[A
         tokenizer_object=Tokenizer.from_str(json.dumps(definition)),
         **{name: getattr(tokenizer, name) for name in ("model_max_length", "padding_side", "truncation_side")},
         **tokenizer.special_tokens_map,
+        add_prefix_space=getattr(tokenizer, "add_prefix_space", False),
         model_input_names=tokenizer.model_input_names,
     )
     # A letter that had no token of its own starts as the mean of those that hold it.
@@ -60,6 +62,8 @@ def trim_vocabulary(model: Any, tokenizer: Any, texts: Iterable[str]) -> tuple[A
 def can_trim(model: Any, tokenizer: Any) -> bool:
     if not hasattr(getattr(model, "config", None), "vocab_size") or model.get_output_embeddings() is not None:
         return False
+    if getattr(model.config, "is_encoder_decoder", False):  # it has several tables
+        return False
     pieces = tokenizer.backend_tokenizer.model
     return type(pieces).__name__ != "WordLevel" and not getattr(pieces, "end_of_word_suffix", None)
 
@@ -67,8 +71,8 @@ def can_trim(model: Any, tokenizer: Any) -> bool:
 def check_trimmable(model: Any, tokenizer: Any) -> None:
     if not can_trim(model, tokenizer):
         raise DistillError(
-            f"The vocabulary of this {type(model).__name__} cannot be trimmed: it has none, answers with it, or "
-            "could not spell the words that were removed. Leave it whole."
+            f"The vocabulary of this {type(model).__name__} cannot be trimmed: it has none or several, answers with "
+            "it, or could not spell the words that were removed. Leave it whole."
         )
 
 
@@ -126,7 +130,7 @@ def _with_rows(model: Any, sources: list[list[int]], moved: dict[int, int]) -> A
     """A copy whose embedding of each token is the mean of these rows. `moved` has the kept tokens' new numbers."""
     old = model.get_input_embeddings()
     rows = torch.stack([old.weight.data[each].mean(0) for each in sources])
-    new = nn.Embedding(len(rows), rows.shape[1], padding_idx=old.padding_idx, _weight=rows)
+    new = nn.Embedding(len(rows), rows.shape[1], padding_idx=moved.get(old.padding_idx), _weight=rows)
     smaller = copy.deepcopy(model, {id(old): new})
     ids = {name: number for name, number in vars(model.config).items() if name.endswith("_token_id")}
     smaller.config.update({name: moved.get(number) for name, number in ids.items() if isinstance(number, int)})

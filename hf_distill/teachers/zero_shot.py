@@ -34,7 +34,9 @@ class ZeroShotForSequenceClassification(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
         texts = [ids[real] for ids, real in zip(input_ids, attention_mask.bool())]
-        lengths, logits = attention_mask.sum(1, keepdim=True), []
+        room = self.config.max_seq_length  # a student with the same tokenizer may read more
+        texts = [text if len(text) <= room else torch.cat([text[: room - 1], text[-1:]]) for text in texts]
+        lengths, logits = attention_mask.sum(1, keepdim=True).clamp(max=room), []
         for ending in map(input_ids.new_tensor, self.endings):
             ids = pad_sequence([torch.cat([text, ending]) for text in texts], True, self.padding)
             places = torch.arange(ids.shape[1], device=ids.device)

@@ -11,11 +11,12 @@ from hf_distill.atomic import replacing
 from hf_distill.console import say
 from hf_distill.deploy.export import export_onnx
 from hf_distill.deploy.validation import Examples
+from hf_distill.models import fingerprint
 from hf_distill.ngrams import NGRAMS
 from hf_distill.report.selection import Yardstick, luck_margin
 from hf_distill.report.verdict import check_limits
 from hf_distill.serving.manifest import read_manifest, write_manifest
-from hf_distill.training.audition import FINISHED, HOPELESS, Audition, curve, projected
+from hf_distill.training.audition import FINISHED, HOPELESS, OUT_OF_TIME, Audition, curve, projected
 from hf_distill.workflows import stages
 from hf_distill.workflows.candidates import Candidate, all_candidates, fast_enough, served_costs
 from hf_distill.workflows.defaults import planned_steps
@@ -30,32 +31,40 @@ Trial = dict[str, Any]
 
 class Budget:
     def __init__(self, run: Run, job: Job) -> None:
-        """Refuses limits that no candidate can meet, before even the teacher is trained."""
         self.run, self.job, self.limits = run, job, run.settings.limits
         self.metric, self.wants_speed = job.task.main_metric, "max_drop" in self.limits
-        every, plan = all_candidates(run, job), run.stage(run.folder.candidates)
-        if plan not in run.done:  # kept, since timing them again might give another list
-            names = [each.name for each in fast_enough(run, job, every)]
-            run.folder.candidates.mkdir(exist_ok=True)
-            run.finish_stage(plan, names)
-        fitting = [each for each in every if each.name in run.done[plan]]
+        self.every = all_candidates(run, job)
+        self.trials: dict[str, Trial] = {}
+
+    def contents(self) -> dict[str, Any]:
+        """What a resumed search must find unchanged."""
+        sources = {id(each.source): each.source.model for each in self.every if each.source}
+        return {"budget": self.limits, "set of small models": list(map(fingerprint, sources.values()))}
+
+    def plan(self) -> None:
+        """Refuses a latency that no candidate can meet, before even the teacher is trained."""
+        run, every, stage = self.run, self.every, self.run.stage(self.run.folder.candidates)
+        # A resumed run keeps its list, since timing them again might give another.
+        names = run.done.get(stage) or [each.name for each in fast_enough(run, self.job, every)]
+        fitting = [each for each in every if each.name in names]
         self.left_out = len(every) - len(fitting)
         # Cheap ones first if any that is good enough will do, and otherwise large ones, which are likely the best.
         order = fitting if self.wants_speed else sorted(fitting, key=lambda each: (each.name != NGRAMS, -each.cost))
         self.candidates = {each.name: each for each in order}
-        self.trials: dict[str, Trial] = {}
 
     def choose(self) -> Loaded:
         """Leaves the winner in the run's folder, and returns it as it was before its training."""
         run = self.run
         if "student" not in run.done:
+            run.folder.candidates.mkdir(exist_ok=True)
+            run.finish_stage(run.stage(run.folder.candidates), list(self.candidates))
             self._search()
             winner = min(self.trials, key=lambda name: self._rank(self.trials[name]))
             with replacing(run.folder.student, writes=True) as partial:
                 shutil.copytree(run.folder.candidates / winner, partial)
             outcome = {key: self.trials[winner][key] for key in ("steps", "history")}
             stages.finish_student(run, self.job, outcome | {"search": self._summary(winner)}, ("task", "seed"))
-        for name in self.candidates:
+        for name in () if run.done["student"]["search"]["out_of_time"] else self.candidates:
             stages.drop_checkpoints(run, run.folder.candidates / name)
         return self.candidates[run.done["student"]["search"]["winner"]].start(run, self.job)[0]
 
@@ -68,7 +77,7 @@ class Budget:
         self.yardstick = Yardstick(teacher, job.classes.names, job.splits.validation, run.args.device)
         self.judged = replace(job, splits=replace(job.splits, validation=self.yardstick.rows))
         for name, candidate in self.candidates.items():
-            if name not in self.trials and not self._is_over():
+            if self.trials.get(name, {"outcome": OUT_OF_TIME})["outcome"] == OUT_OF_TIME and not self._is_over():
                 is_last = name == [*self.candidates][-1]
                 self._try(candidate, self._target(), gives_way=not (self.wants_speed or is_last))
         # Dropping them was a bet that another would do, so without one the likeliest gets its whole training.
@@ -89,11 +98,16 @@ class Budget:
         audition = Audition(self.metric, target, self._curves(), self.deadline, gives_way)
         say(f"Trying {candidate.description}.")
         trial = stages.train_student(run, job, student, args, folder, candidate.name, audition)
-        trial |= {"outcome": audition.outcome, "curve": curve(trial["history"], self.metric), **self._as_served(folder)}
+        trial |= {
+            "planned": steps,
+            "outcome": audition.outcome,
+            "curve": curve(trial["history"], self.metric),
+            **self._as_served(folder),
+        }
         earlier = self.trials.get(candidate.name, {"minutes": 0})["minutes"]
         self.trials[candidate.name] = trial | {"minutes": earlier + (time.monotonic() - began) / 60}
         run.finish_stage(run.stage(folder), self.trials[candidate.name])
-        if audition.outcome != HOPELESS:
+        if audition.outcome == FINISHED:
             stages.drop_checkpoints(run, folder)
         say(f"{candidate.name}: {trial['drop']:.2f} points lost, {trial['p95_ms']:.2f} ms at p95 ({audition.outcome}).")
 
@@ -137,8 +151,17 @@ class Budget:
         notes = [
             f"{count}, the budget chose {description}."
             if is_met
-            else f"{count}, none met the budget with its margin on the validation rows. The closest is {description}."
+            else f"{count}, none met the budget with its margin on the validation rows. The closest is {description}, "
+            "and the test rows have the last word on it."
         ]
+        out_of_time = time.monotonic() > self.deadline and not (is_met and self.wants_speed)
+        out_of_time |= not self.wants_speed and any(each["outcome"] == OUT_OF_TIME for each in self.trials.values())
+        if (chosen := self.trials[winner])["outcome"] != FINISHED:
+            notes.append(
+                f"Its training ended after {chosen['steps']:,} of {chosen['planned']:,} steps: {chosen['outcome']}."
+            )
+        if out_of_time:
+            notes.append("The search ran out of time. The same command with a higher --max_minutes goes on with it.")
         if winner == NGRAMS:
             notes.append("That student is no transformer. If you need a transformers model, use --transformers_only.")
         if self.job.splits.validation_is_automatic and self.job.teacher_may_know_the_data():
@@ -155,7 +178,8 @@ class Budget:
             "measure": self.metric if self.job.splits.validation.labelled.any() else "agreement",
             "rows": len(self.yardstick.rows),
             "teacher": self.yardstick.score,
-            "candidates": [row | {"outcome": "chosen"} if row["name"] == winner else row for row in rows],
+            "candidates": rows,
+            "out_of_time": out_of_time,
             "notes": notes,
             "advice": self._advice(),
         }

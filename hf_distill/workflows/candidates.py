@@ -18,10 +18,10 @@ from hf_distill.ngrams import NGRAMS
 from hf_distill.report.contenders import as_served
 from hf_distill.students.checkpoints import small_models_for
 from hf_distill.students.cut import can_cut
-from hf_distill.students.linear import int8_megabytes, ngram_student
+from hf_distill.students.linear import int8_megabytes
 from hf_distill.students.narrow import FEED_FORWARD
 from hf_distill.students.vocabulary import can_trim, trim_vocabulary
-from hf_distill.workflows.loading import Loaded, load, with_new_head
+from hf_distill.workflows.loading import Loaded, bag_of_ngrams, load, with_new_head
 from hf_distill.workflows.preparation import Job
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.starts import Shape, start, texts_of
@@ -51,10 +51,12 @@ def all_candidates(run: Run, job: Job) -> list[Candidate]:
     """Those that fit `max_size_mb`, with their vocabulary trimmed if they need that."""
     settings, teacher, found, sizes = run.settings, job.trained_teacher, [], []
     if job.task.is_one_class_for_a_text and not settings.transformers_only:
-        model = ngram_student(job.classes.names, len(job.lessons), settings.max_size_mb)
-        sizes.append(int8_megabytes(model))
+        bag = bag_of_ngrams(
+            job.task, teacher.processor, teacher, job.classes.names, len(job.lessons), settings.max_size_mb
+        )
+        sizes.append(int8_megabytes(bag.model))
         if sizes[0] <= (settings.max_size_mb or sizes[0]):
-            found.append(Candidate(NGRAMS, "a bag of n-grams", replace(teacher, model=model), Shape(), 0))
+            found.append(Candidate(NGRAMS, "a bag of n-grams", bag, Shape(), 0))
     for name, source in [*_small_models(run, job), ("teacher", teacher)]:
         trimmed = cache(lambda source=source: len(trim_vocabulary(source.model, source.processor, texts_of(job))[1]))
         for shape in _shapes(source, is_teacher=source is teacher):
@@ -72,6 +74,8 @@ def all_candidates(run: Run, job: Job) -> list[Candidate]:
             f"No student can meet --max_size_mb {settings.max_size_mb:g}: the smallest has about {min(sizes):.3g} MB. "
             "Raise it, or name a smaller model with --small_models."
         )
+    if len({each.name for each in found}) < len(found):
+        raise DistillError("Two of small_models have the same name, or one is named teacher. Rename a folder.")
     return sorted(found, key=lambda each: each.cost)
 
 

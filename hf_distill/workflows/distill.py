@@ -63,21 +63,24 @@ def distill(
             mapping of splits to either.
         output_dir: The run's folder.
         teacher_tokenizer: For a loaded model that was not stored with one. For images, its processor.
-        student_tokenizer: The same. Without any, the student uses the teacher's.
+        student_tokenizer: The same, or the Hub id or folder of one. Without any, the student uses the teacher's.
         **options: Any field of `RunSettings` or `DistillationArguments`.
     """
     given = {"teacher": teacher, "student": student, "data": data, "output_dir": output_dir, **options}
-    with prepared(given, teacher_tokenizer, student_tokenizer) as (run, job):
+    with prepared(given | {"student_tokenizer": student_tokenizer}, teacher_tokenizer) as (run, job):
+        budget = Budget(run, job) if run.settings.is_budget else None
+        run.recall(job.contents() | (budget.contents() if budget else {}))
+        if budget is not None:
+            budget.plan()
         repo_id = _create_repository(run)
-        run.begin(job.contents())
-        _train(run, job)
+        run.begin()
+        _train(run, job, budget)
         metrics = _deliver(run, job, repo_id) if is_main_process() else {}
     teacher_dir = run.folder.teacher if job.teacher and not job.teacher.trained else None
     return DistillResult(run.folder.student, teacher_dir, run.folder.report, metrics, repo_id)
 
 
-def _train(run: Run, job: Job) -> None:
-    budget = Budget(run, job) if run.settings.is_budget else None  # first, since it may refuse the limits
+def _train(run: Run, job: Job, budget: Budget | None) -> None:
     precision = "bf16" if run.args.bf16 else "fp16" if run.args.fp16 else "fp32"
     workers = f"{run.args.world_size} process(es) of {torch.get_num_threads()} thread(s)"
     alone = "" if stages.is_taught(run) else " There is no teacher, so the student learns from the labels alone."
@@ -101,7 +104,10 @@ def _deliver(run: Run, job: Job, repo_id: str | None) -> dict[str, dict[str, flo
     say(f"The student is in {run.folder.student}.")
     if repo_id is not None and all(gate["passed"] for gate in report["gates"]):
         _push(run, repo_id)
-    run.finish()
+    if report["search"] and report["search"]["out_of_time"]:  # so that a higher max_minutes goes on from here
+        run.reopen("student", "baseline")
+    else:
+        run.finish()
     enforce_gates(report, run.folder)
     return {model["key"]: model["metrics"] | {cost: model[cost] for cost in COSTS} for model in report["models"]}
 

@@ -30,7 +30,7 @@ INHERITED_IN_HELP = {
 NOT_REPLAYED = ("overwrite", "trust_remote_code", "push_to_hub", "hub_token", "push_to_hub_token")
 # What a config says that no longer holds once a flag gives another value for the key.
 OUTDATED_BY = {
-    "student": (*SHAPE, *FOR_A_BUDGET, "notes"),
+    "student": (*SHAPE, *FOR_A_BUDGET, "student_tokenizer", "notes"),
     **dict.fromkeys(SHAPE, (*FOR_A_BUDGET, "notes")),
     "teacher": ("teacher_weights",),
     "data": ("notes",),
@@ -72,7 +72,15 @@ def read_settings(kind: type[Settings], argv: Sequence[str], **parser_options: A
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
     """The settings that replay a run. A model, data set or metric that was given as an object is left out."""
     plain = plain_settings(settings)
-    for name in plain.keys() & {"teacher", "student", "small_models", "data", "unlabeled_data", "ood_data"}:
+    for name in plain.keys() & {
+        "teacher",
+        "student",
+        "student_tokenizer",
+        "small_models",
+        "data",
+        "unlabeled_data",
+        "ood_data",
+    }:
         places = [os.path.abspath(each) if _is_path(each) else each for each in as_list(plain[name])]
         plain[name] = places[0] if len(places) == 1 else places
     write_text(path, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))

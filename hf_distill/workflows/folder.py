@@ -15,7 +15,7 @@ from hf_distill.console import is_main_process
 from hf_distill.errors import DistillError, causes, listed
 from hf_distill.report.contenders import ASSISTANT
 from hf_distill.report.files import HTML_FILE, JSON_FILE
-from hf_distill.serving.manifest import CANDIDATES_FOLDER
+from hf_distill.serving.manifest import CANDIDATES_FOLDER, read_manifest
 from hf_distill.teachers.assemble import CACHE_FOLDER
 
 # safetensors, torch and Arrow each report a failed write in their own words, with no errno.
@@ -28,7 +28,7 @@ class RunFolder:
         self.teacher, self.student, self.baseline = (self.root / name for name in ("teacher", "student", "baseline"))
         self.config = self.root / "config.yaml"
         self.report, self.page = self.root / JSON_FILE, self.root / HTML_FILE
-        self.candidates, self.trials = self.root / CANDIDATES_FOLDER, self.root / "trials"
+        self.candidates, self.trials = self.root / CANDIDATES_FOLDER, self.root / "search_journal.log"
         self.cache = self.root / CACHE_FOLDER
         self.work = self.root / ".work"
 
@@ -38,6 +38,11 @@ class RunFolder:
     @staticmethod
     def checkpoints(model: Path) -> Path:
         return model.with_name(f"{model.name}_checkpoints")
+
+    def old_candidates(self) -> list[Path]:
+        """What a budget wrote, and nothing else that a folder of that name may hold."""
+        made = [each for each in self.candidates.glob("*/") if "teachers" in read_manifest(each)]
+        return made + [each.parent for each in self.candidates.glob("*_checkpoints/checkpoint-*")]
 
     def check_free(self, *paths: Path, reason: str = "") -> None:
         if taken := [path.name for path in paths if path.is_file() or any(path.glob("*"))]:

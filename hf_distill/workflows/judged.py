@@ -42,27 +42,22 @@ class NgramTrainer(JudgedTrainer):
 
     def train(self, *_args: Any, **_kwargs: Any) -> None:
         loader, weights, args = self.get_train_dataloader(), self.loss_plan.weights(), self.args
+        hard_weight, soft = weights.pop("hard", 0), args.soft_loss or self.task.soft_losses[0]
         batches, taught = [], []
         for batch in in_large_batches(loader.dataset, loader.collate_fn, args):
             batches.append({name: batch[name] for name in ("input_ids", "attention_mask", "labels")})
-            taught += [self.teacher_outputs(batch).logits.cpu()] if "soft" in weights else []
-        labels, targets = (
-            {"labels": torch.cat([batch["labels"] for batch in batches])},
-            {"logits": torch.cat(taught or [torch.zeros(0)])},
-        )
-        soft = OUTPUT_LOSSES[args.soft_loss or self.task.soft_losses[0]]
+            taught += [self.teacher_outputs(batch).logits.cpu()] if weights else []
+        gold = {"labels": torch.cat([batch["labels"] for batch in batches])}
+        teacher = {"logits": torch.cat(taught)} if taught else {}
         class_weights = None if self.class_weights is None else self.class_weights.cpu()
-        every = torch.ones_like(labels["labels"], dtype=torch.bool)
+        known = {"temperature": args.temperature, "mask": torch.ones_like(gold["labels"], dtype=torch.bool)}
 
         def loss(logits: torch.Tensor) -> torch.Tensor:
-            hard = self.task.hard_loss({"logits": logits}, labels, args.label_smoothing_factor, class_weights)
-            total = weights.get("hard", 0) * hard.sum() / self.task.labelled(labels).sum().clamp(min=1)
-            if "soft" in weights:
-                known = {"temperature": args.temperature, "mask": every}
-                total = (
-                    total
-                    + weights["soft"] * self.task.soft_loss(soft, {"logits": logits}, targets, labels, **known).mean()
-                )
+            hard = self.task.hard_loss({"logits": logits}, gold, args.label_smoothing_factor, class_weights)
+            total = hard_weight * hard.sum() / self.task.labelled(gold).sum().clamp(min=1)
+            for name, weight in weights.items():
+                term = OUTPUT_LOSSES[soft if name == "soft" else name]
+                total = total + weight * self.task.soft_loss(term, {"logits": logits}, teacher, gold, **known).mean()
             return total
 
         fit_ngrams(self.model.cpu(), batches, loss, lambda: self.judge.main_score(self.validation))

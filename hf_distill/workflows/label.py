@@ -64,6 +64,8 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path) -
     if COLUMN in table.columns:
         raise DistillError(f"{table.name} has a column {COLUMN!r} already. Rename it, or label another file.")
     columns = task.columns.find(table, settings.text_column, settings.text_pair_column)
+    if settings.hypothesis_template and len(columns.texts) > 1:
+        raise DistillError(f"A zero-shot teacher reads single texts, not {columns}. Name one with --text_column.")
     teacher, device = load_teacher(settings.teacher, task, settings), best_device()
     classes, dtype = _classes(teacher, settings), torch.bfloat16 if fast_arguments()["bf16"] else torch.float32
     predictor: Any = teacher.predictor(classes, settings.max_length)

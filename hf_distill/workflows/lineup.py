@@ -84,7 +84,7 @@ def check_ngrams(task: Task, tokenizer: Any) -> None:
             f"A bag of n-grams gives a text one class, and the task is {task.name}. Use another student."
         )
     if not task.can_serve(tokenizer):
-        raise DistillError("A bag of n-grams reads a teacher's tokens. Give it a --teacher, or a student_tokenizer.")
+        raise DistillError("A bag of n-grams reads a teacher's tokens. Give it a --teacher, or a --student_tokenizer.")
 
 
 def try_out(loaded: Loaded, role: str, classes: Classes, rows: Rows, max_length: int | None, scratch: Path) -> None:

@@ -13,6 +13,8 @@ from hf_distill.console import say
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.heads import Head
 from hf_distill.inference import TorchPredictor
+from hf_distill.models import length_limit
+from hf_distill.students.linear import ngram_student
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task
 from hf_distill.teachers.zero_shot import zero_shot_teacher
@@ -82,6 +84,16 @@ def load_teacher(source: Any, task: Task, settings: ReadingSettings, processor: 
     nli = load(source, task, "teacher", processor)
     model = zero_shot_teacher(nli.model, settings.class_names or (), settings.hypothesis_template, nli.processor)
     return replace(nli, model=model)
+
+
+def bag_of_ngrams(
+    task: Task, tokenizer: Any, teacher: Loaded | None, classes: list[str], rows: int, most_mb: float | None
+) -> Loaded:
+    """It could read any length, but the teacher reads its tokens."""
+    model = ngram_student(classes, rows, most_mb)
+    if teacher is not None:
+        model.config.max_seq_length = length_limit(teacher.model, teacher.processor)
+    return Loaded(task, model, tokenizer, trained=False)
 
 
 def with_new_head(loaded: Loaded, classes: list[str], seed: int) -> Loaded:

@@ -62,9 +62,17 @@ def match_labels(
         splits = {name: replace(rows, soft=np.asarray(rows.soft)[:, order]) for name, rows in splits.items()}
     if trained:  # its placeholders get their names
         trained.model.config.update(label_maps(classes.of_teacher))
-        if classes.by_position:
+    if classes.by_position:
+        rows = splits["train" if "train" in splits else "test"]
+        sample = rows[rows.labelled].glimpse()
+        if sample.soft is None:
             judge = Judge(task, running(classes.names), classes.names)
-            _check_positions(judge, taught or [], classes, splits["train" if "train" in splits else "test"])
+            answers = judge.answers(judge.outputs(sample.inputs(), sample.gold())) if len(sample) else []
+        else:
+            answers = list(map(task.likeliest, sample.soft))
+        _check_positions(
+            taught or [], classes, [pair for each in zip(answers, sample.gold()) for pair in task.matched(*each)]
+        )
     return classes, splits
 
 
@@ -80,15 +88,14 @@ def _resolved(settings: JobSettings, corpus: Corpus, taught: list[str] | None, s
     return classes
 
 
-def _check_positions(teacher: Judge, outputs: list[str], classes: Classes, rows: Rows) -> None:
+def _check_positions(outputs: list[str], classes: Classes, matched: list[tuple[int, int]]) -> None:
+    """`matched` has some of the teacher's answers, each with its gold label."""
     order = class_order(classes.names, classes.of_teacher) or list(range(len(outputs)))
     spelling = {number: label for label, number in classes.numbers.items()}
     labels = [spelling.get(number, name) for number, name in enumerate(classes.names)]
     pairs = ", ".join(f"{label} = {outputs[output]}" for label, output in zip(labels, order))
     say(f"Labels are matched to the teacher's classes by position: {pairs}.")
-    if len(sample := rows[rows.labelled].glimpse()):
-        answers = teacher.answers(teacher.outputs(sample.inputs(), sample.gold()))
-        if matched := [pair for each in zip(answers, sample.gold()) for pair in teacher.task.matched(*each)]:
-            predicted, gold = np.array(matched).T
-            check_positions(predicted, gold, labels)
-            say(f"Matched so, the teacher gets {np.mean(predicted == gold):.0%} of {len(gold)} labels right.")
+    if matched:
+        predicted, gold = np.array(matched).T
+        check_positions(predicted, gold, labels)
+        say(f"Matched so, the teacher gets {np.mean(predicted == gold):.0%} of {len(gold)} labels right.")

@@ -1,9 +1,10 @@
 """A run's data and models, checked, so that what cannot work is refused before anything is trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from hf_distill.console import quiet_libraries, say
 from hf_distill.data.labels import Classes
-from hf_distill.data.lessons import HeldOut, with_unlabelled, with_variants
+from hf_distill.data.lessons import HeldOut, new_rows, with_unlabelled, with_variants
 from hf_distill.data.rows import Rows
 from hf_distill.data.splits import Splits, complete_splits
 from hf_distill.deploy.convert import export_backend
@@ -22,16 +23,15 @@ from hf_distill.models import fingerprint, trusting_remote_code
 from hf_distill.ngrams import NGRAMS
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import read_manifest
-from hf_distill.students.linear import ngram_student
 from hf_distill.tasks.base import Task
 from hf_distill.workflows import lineup
 from hf_distill.workflows.defaults import variants_of_each
-from hf_distill.workflows.loading import Loaded, load_metric, with_new_head
+from hf_distill.workflows.loading import Loaded, bag_of_ngrams, load_metric, with_new_head
 from hf_distill.workflows.matching import describe_labels, match_labels
 from hf_distill.workflows.reading import check_gates, read_data, read_inputs
 from hf_distill.workflows.run import Run
 
-SOFT_LABELS_AS_GOLD = "The held-out rows have no gold labels, so their likeliest soft label stands in for them."
+SOFT_LABELS_AS_GOLD = "The test rows have no gold labels, so their likeliest soft label stands in for them."
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Job:
 
 
 @contextmanager
-def prepared(given: dict[str, Any], *processors: Any) -> Iterator[tuple[Run, Job]]:
+def prepared(given: dict[str, Any], teacher_tokenizer: Any = None) -> Iterator[tuple[Run, Job]]:
     """A run that holds its folder, in a process that is set up for it."""
     with quiet_libraries(), tuned_process():
         run = Run(given)
@@ -93,10 +93,10 @@ def prepared(given: dict[str, Any], *processors: Any) -> Iterator[tuple[Run, Job
             torch.set_num_threads(run.settings.threads or training_threads())
             for note in run.notes:
                 say(note)
-            yield run, prepare(run, scratch, *processors)
+            yield run, prepare(run, scratch, teacher_tokenizer)
 
 
-def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None, student_tokenizer: Any = None) -> Job:
+def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     task, corpus = read_data(run.settings, next(iter(run.settings.teachers), None), run.training, scratch, "train")
     if corpus.soft_labels:
         run.given["soft_label_column"] = corpus.soft_labels.column
@@ -107,6 +107,13 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None, student_toke
     unfamiliar, unlabelled = (
         read_inputs(name, settings, task, corpus, scratch) for name in ("ood_data", "unlabeled_data")
     )
+    student_tokenizer = settings.student_tokenizer
+    if isinstance(student_tokenizer, str | PathLike) and not (
+        student_tokenizer := task.load_processor(student_tokenizer)
+    ):
+        raise DistillError(
+            f"{settings.student_tokenizer!r} holds no tokenizer. Give student_tokenizer a model's Hub id or folder."
+        )
     models = lineup.load_models(run, task, corpus, teacher_tokenizer, student_tokenizer)
     if settings.student == NGRAMS:
         tokenizer = student_tokenizer or next((each.processor for each in models.values()), None)
@@ -114,17 +121,21 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None, student_toke
 
     classes, given = match_labels(settings, task, corpus, models, args.device, args.max_length)
     splits = _with_stand_in_labels(complete_splits(given), task, run)
-    lessons, variants = _lessons(run, task, splits, unlabelled)
+    variants = _variants(run, task, splits, unlabelled)
     teacher, student = models.get("teacher"), models.get("student")
     if teacher and not teacher.trained:
         teacher = with_new_head(teacher, classes.names, args.seed)
     if student and student.classes != classes.names:
         student = with_new_head(student, classes.names, args.seed)
     if settings.student == NGRAMS:
-        student = Loaded(task, ngram_student(classes.names, len(lessons), settings.max_size_mb), tokenizer, False)
+        rows = (len(splits.train) + len(unlabelled or ())) * (1 + variants)
+        student = bag_of_ngrams(task, tokenizer, teacher, classes.names, rows, settings.max_size_mb)
     lineup.check_student(run, teacher, student)
 
-    splits, lessons = _arranged(splits, lessons, teacher or student, classes, args.max_length)
+    arranged = _arranger(teacher or student, classes, args.max_length)
+    as_read = splits
+    validation, test = (arranged(rows, scored=True) for rows in (splits.validation, splits.test))
+    splits = replace(splits, train=arranged(splits.train, scored=False), validation=validation, test=test)
     say(f"Rows: {len(splits.train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
     for line in (describe_labels("Training", splits.train, classes), *splits.notes):
         say(line)
@@ -135,53 +146,53 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None, student_toke
     for role, each in (("teacher", teacher), ("student", student)):
         if each is not None:
             lineup.try_out(each, role, classes, splits.validation[:2], args.max_length, scratch)
+    lessons = splits.train
+    if unlabelled is not None or variants:
+        held_out = HeldOut(as_read, task.columns, task.identity)
+        lessons = _lessons(lessons, held_out, unlabelled, partial(arranged, scored=False), variants, args.seed)
     others = lineup.load_other_teachers(run, task, classes)
     return Job(task, teacher, others, student, classes, splits, lessons, variants, unfamiliar, metric, scratch)
 
 
-def _lessons(run: Run, task: Task, splits: Splits, unlabelled: Rows | None) -> tuple[Rows, int]:
-    """With the number of variants of each text."""
-    rows, variants = splits.train, run.settings.augment
-    # The default is chosen together with the epochs, each of which it makes longer.
-    is_free = run.settings.teachers and not run.training.keys() & {"num_train_epochs", "max_steps"}
-    if variants is None:
-        variants = variants_of_each(task.variants, len(rows) + len(unlabelled or ())) if is_free else 0
-    if variants and task.main_input != "input_ids":
+def _variants(run: Run, task: Task, splits: Splits, unlabelled: Rows | None) -> int:
+    """Of each text. The default is chosen together with the epochs, each of which it makes longer."""
+    if run.settings.augment and task.main_input != "input_ids":
         raise DistillError("augment makes variants of texts. Drop it: images are cropped and mirrored already.")
-    if unlabelled is None and not variants:
-        return rows, 0
-    held_out = HeldOut(splits, task.columns, task.identity)
+    if run.settings.augment is not None:
+        return run.settings.augment
+    is_free = run.settings.teachers and not run.training.keys() & {"num_train_epochs", "max_steps"}
+    return variants_of_each(task.variants, len(splits.train) + len(unlabelled or ())) if is_free else 0
+
+
+def _lessons(
+    rows: Rows, held_out: HeldOut, unlabelled: Rows | None, arranged: Callable[[Rows], Rows], variants: int, seed: int
+) -> Rows:
     if unlabelled is not None:
-        rows = with_unlabelled(rows, unlabelled, held_out)
-        added = len(rows) - len(splits.train)
-        say(f"Added {added:,} texts without labels, and left out {len(unlabelled) - added:,} that the data has too.")
+        new = new_rows(unlabelled, held_out)
+        say(f"Added {len(new):,} texts without labels, and left out {len(unlabelled) - len(new):,} that the data has.")
+        rows = with_unlabelled(rows, arranged(new), held_out) if len(new) else rows
     if variants:
-        before, rows = len(rows), with_variants(rows, variants, held_out, run.args.seed)
+        before, rows = len(rows), with_variants(rows, variants, held_out, seed)
         say(f"Added {len(rows) - before:,} variants for the teacher to label; --augment 0 adds none.")
-    return rows, variants
+    return rows
 
 
 def _with_stand_in_labels(splits: Splits, task: Task, run: Run) -> Splits:
     """With soft labels alone there is no teacher to agree with, so they are what the student is scored against."""
-    if splits.test.soft is None or splits.test.labelled.any():
-        return splits
 
     def labelled(rows: Rows) -> Rows:
-        return rows.with_labels([None if np.isnan(each[0]) else task.likeliest(each) for each in np.asarray(rows.soft)])
+        if rows.soft is None or rows.labelled.any():
+            return rows
+        return rows.with_labels([None if np.isnan(each[0]) else task.likeliest(each) for each in rows.soft])
 
     validation, test = labelled(splits.validation), labelled(splits.test)
-    if not test.labelled.any():
-        raise DistillError("The test rows have neither labels nor soft labels. Give them one of the two.")
-    run.notes.append(SOFT_LABELS_AS_GOLD)
+    if test is not splits.test:
+        if not test.labelled.any():
+            raise DistillError("The test rows have neither labels nor soft labels. Give them one of the two.")
+        run.notes.append(SOFT_LABELS_AS_GOLD)
     return replace(splits, validation=validation, test=test)
 
 
-def _arranged(
-    splits: Splits, lessons: Rows, model: Any, classes: Classes, max_length: int | None
-) -> tuple[Splits, Rows]:
+def _arranger(model: Any, classes: Classes, max_length: int | None) -> Callable[..., Rows]:
     decoder = model.predictor(classes.names, max_length).decoder
-    arranged = partial(model.task.arranged, decoder=decoder, processor=model.processor)
-    validation, test = (arranged(rows, scored=True) for rows in (splits.validation, splits.test))
-    train = arranged(splits.train, scored=False)
-    lessons = train if lessons is splits.train else arranged(lessons, scored=False)
-    return replace(splits, train=train, validation=validation, test=test), lessons
+    return partial(model.task.arranged, decoder=decoder, processor=model.processor)

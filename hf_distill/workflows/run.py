@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_distill.atomic import write_text
 from hf_distill.console import is_main_process, say
+from hf_distill.errors import DistillError
 from hf_distill.tasks.base import Task
 from hf_distill.workflows.defaults import student_arguments
 from hf_distill.workflows.flags import plain_settings
@@ -20,7 +21,7 @@ FREE_TO_CHANGE = (
     *("output_dir", "overwrite", "threads", "teacher_cache", "teacher_cache_dir", "teacher_cache_max_gb"),
     *("push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "onnx"),
     *("max_drop", "max_latency_ms", "max_size_mb", "max_minutes", "metric", "ood_data", "baseline"),
-    *("teacher", "student", "data", "unlabeled_data"),
+    *("teacher", "student", "data", "unlabeled_data", "small_models"),
 )
 
 
@@ -38,8 +39,11 @@ class Run:
         self._record = folder.work / "progress.json"
         self._assistants = list(map(folder.assistant, self.settings.assistant_layers or ()))
         models = (folder.teacher, folder.student, folder.baseline, *self._assistants)
-        self._checkpoints = [*map(folder.checkpoints, models), folder.candidates, folder.trials]
-        """All that a new run must not take up from an old one."""
+        self._checkpoints = [
+            *map(folder.checkpoints, models),
+            *(folder.old_candidates() if self.settings.is_budget else ()),
+        ]
+        self._is_resumed = False
 
     def settle(self, task: Task) -> None:
         """Once the task is known, its defaults go beneath the user's settings."""
@@ -57,25 +61,35 @@ class Run:
         """Refuse a finished run's folder at once, before any model is loaded."""
         if not self._record.exists():
             self._claim_folder()
+        for source in (*self.settings.teachers, *(self.settings.small_models or ())):
+            if isinstance(source, str | Path) and any(
+                Path(source).resolve() == each.resolve() for each in self._checkpoints
+            ):
+                raise DistillError(f"This run would replace {source}, which it reads. Choose another --output_dir.")
 
-    def begin(self, contents: Mapping[str, Any]) -> None:
-        """Resume the folder's unfinished run if this is the same one. `contents` fingerprints the models and data."""
+    def recall(self, contents: Mapping[str, Any]) -> None:
+        """Take up the folder's unfinished run if this is the same one. `contents` fingerprints the models and data."""
         chosen = {name: value for name, value in plain_settings(self.given).items() if name not in FREE_TO_CHANGE}
         machine = {"bf16": self.args.bf16, "fp16": self.args.fp16, "number of processes": self.args.world_size}
         self.identity = chosen | machine | dict(contents)
-        if self.settings.is_budget:
-            self.identity["budget"] = self.settings.limits
         saved = json.loads(self._record.read_bytes()) if self._record.exists() else {"identity": {}}
         before = saved["identity"]
-        if before == self.identity:
+        self._is_resumed = before == self.identity
+        if self._is_resumed:
             self.done = {stage: kept for stage, kept in saved["done"].items() if (self.folder.root / stage).is_dir()}
             say(f"Going on with the unfinished run in {self.folder.root}.")
             return
         changed = sorted(name for name in {*before, *self.identity} if before.get(name) != self.identity.get(name))
         self._claim_folder(f", from an unfinished run with another {' and '.join(changed)}" if before else "")
+
+    def begin(self) -> None:
+        """The first change to the folder. A new run clears what it must not take up from an old one."""
+        if self._is_resumed:
+            return
         wait_for_everyone()  # until all have read the old state
         if is_main_process():
-            self._record.unlink(missing_ok=True)
+            for file in (self._record, self.folder.trials):
+                file.unlink(missing_ok=True)
             for folder in self._checkpoints:
                 shutil.rmtree(folder, ignore_errors=True)
         self._save()
@@ -93,12 +107,18 @@ class Run:
     def finish(self) -> None:
         self._record.unlink()
 
+    def reopen(self, *stages: str) -> None:
+        """In place of `finish`, so that the same command goes on and does these stages again."""
+        self.done = {stage: kept for stage, kept in self.done.items() if stage not in stages}
+        self._save()
+
     def _claim_folder(self, reason: str = "") -> None:
         folder = self.folder
         self.claim(
             folder.student,
             folder.baseline,
             folder.config,
+            folder.trials,
             folder.report,
             folder.page,
             *self._assistants,

@@ -33,15 +33,15 @@ def search(trials: int = 20, **given: Any) -> Path:
         raise DistillError(f"trials is {trials}. Use 1 or more.")
     with prepared(given) as (run, job):
         _check(run, job)
-        run.begin({**job.contents(), "command": "search"})
+        run.recall({**job.contents(), "command": "search"})
+        run.begin()
         stages.fine_tune_teacher(run, job)
         student, metric = build_student(run, job), job.task.main_metric
         first = {name: getattr(run.args, name) for name in ("learning_rate", "temperature", "alpha", "hidden_weight")}
         first |= run.args.losses or {}
         ranges, config = _ranges(run, job, first), stages.replayed(run, job, defaults.RECORDED)
 
-        run.folder.trials.mkdir(exist_ok=True)
-        journal = optuna.storages.journal.JournalFileBackend(str(run.folder.trials / "journal.log"))
+        journal = optuna.storages.journal.JournalFileBackend(str(run.folder.trials))
         where = {"storage": optuna.storages.JournalStorage(journal), "study_name": "search", "load_if_exists": True}
         study = optuna.create_study(direction="maximize", **where)  # type: ignore[arg-type]
         ended = partial(study.get_trials, states=(optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED))
@@ -65,7 +65,7 @@ def search(trials: int = 20, **given: Any) -> Path:
                 **where,
             )
         write_config(run.folder.config, config | _as_arguments(study.best_params, run) | _reused(run, job))
-        run.finish()
+        run.reopen()  # so that more trials can be added
         command = ["hf-distill", "run", "--config", str(run.folder.config)]
         say(as_text(_table(ended(), ranges, metric)))
         say(f"Trial {study.best_trial.number} is the best. To train it in full: {shlex.join(command)}")

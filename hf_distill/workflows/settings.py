@@ -88,6 +88,7 @@ class RunSettings(JobSettings):
     teacher: list[str] | None = option(
         None, "Hub ids or folders. The first is fine-tuned if it has no trained head, and is the one in the report."
     )
+    student_tokenizer: str | None = option(None, "Hub id or folder of one, for a student that has none of its own.")
     unlabeled_data: str | None = option(None, "More texts, which only the teacher labels.")
     augment: int | None = option(None, "Variants of each text for the teacher to label. Default: up to 3 for classes.")
     student_layers: int | None = option(None, "Keep this many layers of the teacher, or of the student if named.")
@@ -132,6 +133,7 @@ LIMITS = ("max_drop", "max_latency_ms", "max_size_mb")
 SHAPE = ("student_layers", "student_hidden_size", "student_heads", "student_intermediate_size")
 NEED_A_TEACHER = ("max_drop", "unlabeled_data", "augment", "hypothesis_template", "assistant_layers", "teacher_weights")
 MOST_VARIANTS = 100
+NOT_FOR_NGRAMS = (*SHAPE, "trim_vocabulary", "schedule", "balance_losses", "teacher_ema")
 FOR_A_BUDGET = ("max_minutes", "small_models", "transformers_only")
 
 
@@ -182,8 +184,10 @@ def _check_student(run: RunSettings, given: Mapping[str, Any]) -> None:
         )
     if not run.is_budget and (unused := [name for name in FOR_A_BUDGET if given.get(name)]):
         raise DistillError(f"{unused[0]} is for a budget that chooses the student. Drop it, or name no student.")
-    if run.student == NGRAMS and (unused := [name for name in (*SHAPE, "trim_vocabulary") if given.get(name)]):
-        raise DistillError(f"A bag of n-grams has no layers and no vocabulary table. Drop {unused[0]}.")
+    if run.student == NGRAMS and (unused := [name for name in NOT_FOR_NGRAMS if given.get(name)]):
+        raise DistillError(
+            f"A bag of n-grams has no layers or vocabulary, and is not fitted in steps. Drop {unused[0]}."
+        )
     if run.assistant_layers:
         depths = [*run.assistant_layers, *([run.student_layers] if run.student is None and run.student_layers else [])]
         if depths != sorted(set(depths), reverse=True):

@@ -15,7 +15,9 @@ from hf_distill.hub.lineage import origin
 from hf_distill.judging import Judge
 from hf_distill.models import fingerprint
 from hf_distill.ngrams import NgramsForSequenceClassification
+from hf_distill.report.selection import Yardstick
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.students.linear import MOST_CHARACTERS, MOST_ROWS
 from hf_distill.training.checkpoints import RegularCheckpoints, last_whole_checkpoint
 from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import defaults
@@ -82,7 +84,12 @@ def train_student(
     run: Run, job: Job, student: Loaded, args: Any, target: Path, description: str, *callbacks: Any
 ) -> dict[str, Any]:
     """Train and save it, and return what later stages need to know of the training."""
-    trainer = make_trainer(job, job.lessons, student, job.teacher, args, description)
+    is_ngrams = isinstance(student.model, NgramsForSequenceClassification)
+    rows = job.lessons.sample(MOST_ROWS, MOST_CHARACTERS) if is_ngrams else job.lessons
+    trainer = make_trainer(job, rows, student, job.teacher, args, description)
+    if is_ngrams and job.teacher and not len(trainer.validation):  # its penalty has to be chosen by something
+        teacher = job.teacher.predictor(job.classes.names, args.max_length)
+        trainer.validation = Yardstick(teacher, job.classes.names, job.splits.validation, args.device).rows
     trainer.provenance |= {"notes": run.notes, **_origins(job)}
     for callback in callbacks:
         trainer.add_callback(callback)
