@@ -3,17 +3,14 @@
     python -m benchmarks.losses --teacher dslim/bert-base-NER --data data/conll2003 --output_dir runs/losses --rows 2000
 
 Finished trials are kept in the output folder, so it can be stopped, or run again with more seeds for some of them.
+`--trials` takes their names, or settings as JSON.
 """
 
-import argparse
 import json
-import statistics
-import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import machine, show
+from benchmarks.trials import run_trials, trial_parser
 from hf_distill.console import quiet_libraries
 from hf_distill.hardware import tuned_process
 from hf_distill.losses import FEATURE_LOSSES
@@ -50,38 +47,26 @@ def trial(given: dict[str, Any], job: Job) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("teacher", "data", "output_dir"):
-        parser.add_argument(f"--{name}", required=True)
+    parser = trial_parser(__doc__, TRIALS)
     parser.add_argument("--rows", type=int, help="Training rows. Default: all.")
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
-    parser.add_argument("--trials", nargs="+", default=list(TRIALS), help="Names, or settings as JSON.")
     flags = parser.parse_args()
 
     given = {name: getattr(flags, name) for name in ("teacher", "data", "output_dir")}
     given |= {"student_layers": 3, "num_train_epochs": flags.epochs, "eval_strategy": "no", "save_strategy": "no"}
     given["learning_rate"] = 3e-4
-    run, record = Run(given), Path(flags.output_dir, "trials.json")
+    run = Run(given)
     with tuned_process(), run.folder.occupied() as scratch:
         job = prepare(run, scratch)
         train, validation = job.splits.train, job.splits.validation
         job.splits = replace(
             job.splits, train=train.sample(flags.rows or len(train)), validation=validation.sample(ROWS_SCORED)
         )
-        results: dict[str, dict[str, Any]] = json.loads(record.read_bytes()) if record.exists() else {}
-        for seed, name in ((seed, name) for seed in flags.seeds for name in flags.trials):
-            if str(seed) not in results.setdefault(name, {}):
-                start, options = time.perf_counter(), TRIALS[name] if name in TRIALS else json.loads(name)
-                results[name][str(seed)] = score = trial(given | options | {"seed": seed}, job)
-                record.write_text(json.dumps(results))
-                print(f"{name}, seed {seed}: {score:.2f} in {time.perf_counter() - start:.0f} s", flush=True)
 
-    rows = [
-        [name, f"{statistics.mean(scores.values()):.2f}", ", ".join(f"{score:.1f}" for score in scores.values())]
-        for name, scores in results.items()
-    ]
-    show(f"Validation {job.task.main_metric} on {machine()}", [["Loss", "Mean", "Seeds"], *rows])
+        def score(name: str, seed: int) -> float:
+            return trial(given | (TRIALS[name] if name in TRIALS else json.loads(name)) | {"seed": seed}, job)
+
+        run_trials(flags, score, job.task.main_metric)
 
 
 if __name__ == "__main__":

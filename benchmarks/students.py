@@ -5,15 +5,11 @@
 Finished trials are kept in the output folder, so it can be stopped, or run again with more seeds for some of them.
 """
 
-import argparse
 import json
-import statistics
-import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import machine, show
+from benchmarks.trials import run_trials, trial_parser
 from hf_distill.students.checkpoints import ENGLISH
 from hf_distill.workflows.loading import Loaded, load, with_new_head
 from hf_distill.workflows.preparation import Job, prepared
@@ -60,37 +56,22 @@ def score(trial: Trial, given: dict[str, Any], job: Job, small: Loaded) -> float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("teacher", "data", "output_dir"):
-        parser.add_argument(f"--{name}", required=True)
+    parser = trial_parser(__doc__, TRIALS)
     parser.add_argument("--small_model", default=ENGLISH)
     parser.add_argument("--steps", type=int, default=1100)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
-    parser.add_argument("--trials", nargs="+", default=list(TRIALS))
     parser.add_argument("--settings", type=json.loads, default={}, help="For every trial, as JSON.")
     flags = parser.parse_args()
 
     given = {name: getattr(flags, name) for name in ("teacher", "data", "output_dir")}
     given |= {"student_layers": 2, "augment": 3, "max_steps": flags.steps, "eval_strategy": "no", "save_strategy": "no"}
-    record = Path(flags.output_dir, "trials.json")
     with prepared(given) as (_, job):
         small = load(flags.small_model, job.task, "small model", to_train=True)
-        results: dict[str, dict[str, float]] = json.loads(record.read_bytes()) if record.exists() else {}
-        for seed, name in ((seed, name) for seed in flags.seeds for name in flags.trials):
-            scores = results.setdefault(f"{name} {json.dumps(flags.settings) if flags.settings else ''}".strip(), {})
-            if str(seed) not in scores:
-                began, source = time.perf_counter(), with_new_head(small, job.classes.names, seed)
-                scores[str(seed)] = score(TRIALS[name], given | flags.settings | {"seed": seed}, job, source)
-                record.write_text(json.dumps(results))
-                print(
-                    f"{name}, seed {seed}: {scores[str(seed)]:.2f} in {time.perf_counter() - began:.0f} s", flush=True
-                )
 
-    rows = [
-        [name, f"{statistics.mean(scores.values()):.2f}", ", ".join(f"{each:.1f}" for each in scores.values())]
-        for name, scores in results.items()
-    ]
-    show(f"Validation {job.task.main_metric} on {machine()}", [["Student", "Mean", "Seeds"], *rows])
+        def named(name: str, seed: int) -> float:
+            source = with_new_head(small, job.classes.names, seed)
+            return score(TRIALS[name], given | flags.settings | {"seed": seed}, job, source)
+
+        run_trials(flags, named, job.task.main_metric, f" {json.dumps(flags.settings)}" if flags.settings else "")
 
 
 if __name__ == "__main__":

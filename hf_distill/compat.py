@@ -22,7 +22,7 @@ if not TRANSFORMERS_5:
     torch.serialization.register_package(1000, lambda _: None, lambda data, device: data if device == "cpu:0" else None)
 
 
-def warmup(ratio: float) -> dict[str, float]:
+def warmup(ratio: float) -> dict[str, Any]:
     """The training argument that warms up over this share of the steps."""
     return {"warmup_steps" if TRANSFORMERS_5 else "warmup_ratio": ratio}
 

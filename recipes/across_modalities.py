@@ -1,11 +1,13 @@
 """Teach a CNN the space of a text embedder: it sees an image, and the teacher reads its caption.
 
-    python -m recipes.across_modalities --data my_images
+    python recipes/across_modalities.py --data my_images
 
 The data has train and test splits with `img` and `label`. An image's class is then that of the nearest caption.
 """
 
 import argparse
+import runpy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,9 @@ from torch import nn
 from hf_distill import DistillationArguments, DistillationTrainer
 from hf_distill.compat import GROUP_BY_LENGTH, warmup
 from hf_distill.hardware import fast_arguments, tuned_process
-from recipes.images import student
 
 CAPTION = "a photo of a {}"
+student = runpy.run_path(str(Path(__file__).with_name("images.py")))["student"]
 
 
 def collate(examples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:

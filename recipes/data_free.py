@@ -88,7 +88,8 @@ def main() -> None:
             )
         kept.with_suffix(".partial").replace(kept)
     test = {"test": settings["data"]} if "data" in settings else {}
-    distill(**settings | {"data": {"train": kept, **test}})
+    settings["data"] = {"train": kept, **test}
+    distill(**settings)
 
 
 if __name__ == "__main__":

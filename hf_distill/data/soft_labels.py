@@ -78,7 +78,7 @@ def soft_classes(table: Table, column: str) -> list[str]:
 def _content(cell: Any) -> list[Any] | dict[str, Any]:
     given = unpacked(cell)
     if isinstance(given, dict) and given.keys() >= {"format_version", "probabilities"}:
-        if given["format_version"] != FORMAT_VERSION:
+        if as_number(given["format_version"]) != FORMAT_VERSION:
             raise DistillError(
                 f"The soft labels have format version {given['format_version']!r}, and this release reads "
                 f"{FORMAT_VERSION}. Upgrade hf_distill."

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hf_distill.results import ERRORS
+from hf_distill.serving.decoders.base import Array
 
 RESAMPLES = 1000
 CALIBRATION_BINS = 15
 
-Array = NDArray[Any]
 Scorer = Callable[[Array, Array], Mapping[str, float]]
 """Scores from each row's tally, and how often each row counts."""
 

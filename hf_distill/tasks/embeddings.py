@@ -24,25 +24,24 @@ from hf_distill.losses.logits import NO_LABEL
 from hf_distill.losses.registry import Loss
 from hf_distill.models import call, input_names
 from hf_distill.serving.decoders.base import Array, Decoder
-from hf_distill.tasks.base import Batch, Outputs, Task
-from hf_distill.tasks.base.groups import Grouped, is_group, members, regrouped
+from hf_distill.tasks.base import Batch, Outputs
+from hf_distill.tasks.base.groups import Grouped, is_group, mean_over_members, members, regrouped
 from hf_distill.tasks.base.judging import correlations
 from hf_distill.tasks.base.reading import Number, Reader, Teacher, present
+from hf_distill.tasks.base.scoring import SCORE_NAMES, Scoring, is_number, read_number, without_hidden_labels
 from hf_distill.tasks.base.training import Example, label_of, weighted_mean
-from hf_distill.tasks.regression import SCORE_NAMES, is_number, read_number, without_hidden_labels
 from hf_distill.texts import parts
 
 EMBEDDING = "sentence_embedding"
 
 
-class Embeddings(Grouped, Task):
+class Embeddings(Grouped, Scoring):
     name, pipeline_tag = "embeddings", "sentence-similarity"
     library = "sentence-transformers"
     model_class, head = AutoModel, BARE
-    learns_without_labels = takes_any_texts = True
+    learns_without_labels = takes_any_texts = is_scored_otherwise = True
     soft_losses = ("distance", "similarity", "mse")
-    main_metric, metrics = "spearman", ("spearman", "pearson")
-    takes_metric = True
+    metrics = ("spearman", "pearson")
     edits = ("typos", "case")
     defaults = {"alpha": 1.0}  # noqa: RUF012
 
@@ -135,9 +134,6 @@ class Embeddings(Grouped, Task):
         top = max([1.0, *(abs(label) for rows in splits.values() for label in rows.gold() if label is not None)])
         return {name: rows.relabelled(lambda label: label / top) for name, rows in splits.items()}
 
-    def arranged(self, rows: Rows, decoder: Decoder, processor: Any, scored: bool) -> Rows:
-        return rows.rewritten(self.as_scored(list(rows), decoder, processor)) if scored else rows
-
     def as_scored(self, rows: Sequence[tuple[Any, Any]], decoder: Decoder, processor: Any) -> Iterable[tuple[Any, Any]]:
         """A lone text is scored by its similarity with the next."""
         return (((*texts, after[0])[:2], label) for (texts, label), (after, _) in pairwise([*rows, *rows[:1]]))
@@ -171,7 +167,7 @@ class Embeddings(Grouped, Task):
     def soft_loss(self, loss: Loss, student: Outputs, teacher: Outputs, batch: Batch, **known: Any) -> Tensor:
         rows = members(batch)
         each = loss(student[EMBEDDING][rows], teacher[EMBEDDING][rows], mask=(rows >= 0) & known["mask"][:, None])
-        return (each * (rows >= 0)).sum(-1) / (rows >= 0).sum(-1)
+        return mean_over_members(each, rows)
 
     def hard_loss(self, student: Outputs, batch: Batch, smoothing: float, class_weights: Tensor | None) -> Tensor:
         """The squared error of a pair's cosine (Reimers and Gurevych 2019, arXiv:1908.10084)."""
@@ -186,14 +182,8 @@ class Embeddings(Grouped, Task):
     def decide(self, decoder: Decoder, outputs: Sequence[Any]) -> list[Any]:
         return [float(pair[0] @ pair[-1] / np.linalg.norm(pair[[0, -1]], axis=1).prod()) for pair in outputs]
 
-    def tally(self, answers: Sequence[Any], gold: Sequence[Any], classes: Sequence[str]) -> Array:
-        return np.array([answers, gold], float).T
-
     def scores(self, tallies: Array, weights: Array) -> dict[str, float]:
         return correlations(tallies[:, 0], tallies[:, 1], weights)
-
-    def errors(self, tallies: Array) -> Array:
-        return np.abs(tallies[:, 0] - tallies[:, 1])
 
     def show(self, label: Any, value: Any, decoder: Decoder) -> str:
         return f"{label:.2f}"

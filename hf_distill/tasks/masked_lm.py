@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import AutoModelForMaskedLM, DataCollatorForTokenClassification
 
 from hf_distill.data.inputs import Columns
-from hf_distill.data.rows import Rows
 from hf_distill.data.table import Table
 from hf_distill.errors import DistillError
 from hf_distill.losses.logits import NO_LABEL
@@ -34,7 +33,7 @@ HIDDEN, SWAPPED = 0.8, 0.1
 class MaskedLM(Task):
     name, pipeline_tag = "masked-lm", "fill-mask"
     model_class, head = AutoModelForMaskedLM, "MaskedLM"
-    learns_without_labels = True
+    learns_without_labels = is_scored_otherwise = True
     usual_length, shares_tokens = 128, True
     soft_unit, derived_keys = "label", (POSITIONS,)
     main_metric, metrics = "accuracy", ("accuracy", "perplexity")
@@ -70,9 +69,6 @@ class MaskedLM(Task):
 
     def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
         return lambda row, text: (" ".join(parts(text)), ())
-
-    def arranged(self, rows: Rows, decoder: Decoder, processor: Any, scored: bool) -> Rows:
-        return rows.rewritten(self.as_scored(list(rows), decoder, processor)) if scored else rows
 
     def as_scored(self, rows: Sequence[tuple[Any, Any]], decoder: Decoder, processor: Any) -> Iterable[tuple[Any, Any]]:
         """Every model gets the same masks: 15% of the words, each as many masks as it has tokens."""

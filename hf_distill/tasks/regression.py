@@ -9,33 +9,31 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from hf_distill.console import say
-from hf_distill.data.cells import as_number, has_no_label
 from hf_distill.data.columns import find_label, first_named, holds
 from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
-from hf_distill.data.table import Row, Table
+from hf_distill.data.table import Table
 from hf_distill.errors import DistillError
 from hf_distill.heads import Head
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.serving.decoders.base import Array, Decoder
-from hf_distill.tasks.base import Batch, Outputs, Task
+from hf_distill.tasks.base import Batch, Outputs
 from hf_distill.tasks.base.groups import is_group
 from hf_distill.tasks.base.judging import correlations
 from hf_distill.tasks.base.reading import Number, Reader, Teacher, present
+from hf_distill.tasks.base.scoring import SCORE_NAMES, Scoring, is_number, read_number, without_hidden_labels
 from hf_distill.tasks.base.training import Example, label_of, weighted_mean
 
-SCORE_NAMES = ("label", "score", "similarity", "similarityscore", "rating", "target")
 SAME_SCALE, NEGLIGIBLE = 2.0, 0.1
 """A teacher is on the labels' scale unless stretching them halves its squared error, by a tenth of their variance."""
 
 
-class Regression(Task):
+class Regression(Scoring):
     name, pipeline_tag, exported_as = "regression", "text-classification", "text-classification"
     model_class, head = AutoModelForSequenceClassification, "SequenceClassification"
     problem_type, fixed_outputs = "regression", ("LABEL_0",)
     soft_losses = ("mse",)
-    main_metric, metrics = "spearman", ("spearman", "pearson", "rmse")
-    takes_metric = True
+    metrics = ("spearman", "pearson", "rmse")
 
     def fits(self, head: Head) -> bool:
         return super().fits(head) and (head.outputs in (None, 1) or head.problem_type == self.problem_type)
@@ -97,32 +95,9 @@ class Regression(Task):
     def decide(self, decoder: Decoder, outputs: Sequence[Any]) -> list[Any]:
         return [float(scores[0]) for scores in outputs]
 
-    def tally(self, answers: Sequence[Any], gold: Sequence[Any], classes: Sequence[str]) -> Array:
-        return np.array([answers, gold], float).T
-
     def scores(self, tallies: Array, weights: Array) -> dict[str, float]:
         error = np.sqrt(np.average(self.errors(tallies) ** 2, weights=weights))
         return correlations(tallies[:, 0], tallies[:, 1], weights) | {"rmse": float(error)}
 
-    def errors(self, tallies: Array) -> Array:
-        return np.abs(tallies[:, 0] - tallies[:, 1])
-
     def show(self, label: Any, value: Any, decoder: Decoder) -> str:
         return f"{label:.3g}"
-
-
-def without_hidden_labels(splits: Mapping[str, Rows]) -> dict[str, Rows]:
-    """The Hub hides a test set's labels as -1."""
-    return {name: rows.relabelled(lambda _: None) if {*rows.gold()} == {-1} else rows for name, rows in splits.items()}
-
-
-def is_number(cell: Any) -> bool:
-    return as_number(cell) is not None or has_no_label(cell)
-
-
-def read_number(row: Row, labels: Sequence[str]) -> float | None:
-    if not labels or has_no_label(cell := row.get(labels[0])):
-        return None
-    if (number := as_number(cell)) is None:
-        raise DistillError(f"The label {cell!r:.60} is no plain number. Write it as 1234.5, or leave its cell empty.")
-    return number

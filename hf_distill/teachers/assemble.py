@@ -17,6 +17,7 @@ from hf_distill.models import fingerprint, input_names, length_limit
 from hf_distill.serving.pixels import Pixels
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task
+from hf_distill.tasks.base.training import Example
 from hf_distill.teachers.adapted import AdaptedTeacher
 from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.cache import CachedTeacher
@@ -25,7 +26,7 @@ from hf_distill.teachers.live import LiveTeacher
 from hf_distill.teachers.retokenizing import find_text_columns, same_tokens
 from hf_distill.teachers.store import RowStore
 from hf_distill.teachers.stored import StoredTeacher
-from hf_distill.teachers.views import TEACHER_PREFIX, Example, OtherColumn, OwnPixels, OwnTokens, View, WithSegments
+from hf_distill.teachers.views import TEACHER_PREFIX, OtherColumn, OwnPixels, OwnTokens, View, WithSegments
 
 CACHE_FOLDER = "teacher_cache"
 

@@ -1,6 +1,6 @@
 """Finding the text behind a training example's tokens, for a teacher that has to tokenize it again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby, permutations
 from typing import Any
 
@@ -8,9 +8,8 @@ import torch
 
 from hf_distill.features.alignment import Tokenized
 from hf_distill.tasks.base.groups import model_rows
+from hf_distill.tasks.base.training import Example
 from hf_distill.texts import join_words
-
-Example = Mapping[str, Any]
 
 OFFSETS = "offset_mapping"
 USUAL_COLUMNS = (("question", "context"), ("text", "text_pair"), ("text",))

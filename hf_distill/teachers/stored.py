@@ -10,8 +10,9 @@ from hf_distill.data.soft_labels import SoftLabels
 from hf_distill.errors import DistillError, listed
 from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch
+from hf_distill.tasks.base.training import Example
 from hf_distill.teachers.base import Teacher
-from hf_distill.teachers.views import TEACHER_PREFIX, Example, View
+from hf_distill.teachers.views import TEACHER_PREFIX, View
 
 KEY = f"{TEACHER_PREFIX}.stored"
 SMALLEST = 1e-12

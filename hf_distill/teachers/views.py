@@ -1,6 +1,6 @@
 """How a teacher sees a batch that was made for the student."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,8 @@ from hf_distill.models import on_device
 from hf_distill.serving.pixels import Pixels
 from hf_distill.tasks.base import Batch, real_tokens
 from hf_distill.tasks.base.groups import model_rows
+from hf_distill.tasks.base.training import Example
 from hf_distill.teachers.retokenizing import OFFSETS, as_tokenized, texts_of
-
-Example = Mapping[str, Any]
 
 TEACHER_PREFIX = "teacher_view"
 FORWARD, BACKWARD = "teacher_tokens", "student_tokens"

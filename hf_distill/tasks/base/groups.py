@@ -52,6 +52,10 @@ def members(batch: Batch) -> Tensor:
     return torch.arange(len(tokens), device=tokens.device)[:, None]
 
 
+def mean_over_members(values: Tensor, rows: Tensor) -> Tensor:
+    return (values * (rows >= 0)).sum(-1) / (rows >= 0).sum(-1)
+
+
 @dataclass
 class GroupCollator:
     tokenizer: Any
@@ -83,7 +87,7 @@ class Grouped(Trained):
 
     def by_example(self, values: Tensor, batch: Batch) -> Tensor:
         rows = members(batch)
-        return (values[rows] * (rows >= 0)).sum(-1) / (rows >= 0).sum(-1)
+        return mean_over_members(values[rows], rows)
 
     def predictions(self, outputs: Any, batch: Batch) -> list[Tensor]:
         """Axes: example, text and output. A text that an example lacks has -100."""

@@ -28,6 +28,8 @@ class Read(Modelled):
     """Whether the task is what a model was pretrained on, and so what data without labels means."""
     takes_any_texts: ClassVar[bool] = False
     """Whether a row without a label may have another number of texts than one with."""
+    is_scored_otherwise: ClassVar[bool] = False
+    """Whether `as_scored` changes the rows."""
     variants: ClassVar[int] = 0
     """The most variants of each text that a run makes unasked, where they are known to gain."""
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -71,6 +73,8 @@ class Read(Modelled):
 
     def arranged(self, rows: Rows, decoder: Decoder, processor: Any, scored: bool) -> Rows:
         """A split as it is trained on or scored, where that is not as it was read."""
+        if scored and self.is_scored_otherwise:
+            return rows.rewritten(self.as_scored(list(rows), decoder, processor))
         return rows
 
     def as_scored(self, rows: Sequence[tuple[Any, Any]], decoder: Decoder, processor: Any) -> Iterable[tuple[Any, Any]]:
