@@ -34,7 +34,7 @@ THAWED = {"freeze_embeddings": False}
 TRIALS = {
     "small model, first layers": Trial(),
     "the same without variants": Trial(variants=False),
-    "the same, layers spread": Trial(Shape(2), settings={"learning_rate": 3e-4}),
+    "the same, layers spread": Trial(Shape(2)),
     "labels alone": Trial(variants=False, taught=False),
     "a moving average": Trial(variants=False, taught=False, settings={"teacher_ema": 0.99}),
     "projected from the teacher": Trial(NARROW, settings=THAWED),
