@@ -17,7 +17,7 @@ from hf_distill.workflows.run import Run
 from hf_distill.workflows.stages import make_trainer
 from hf_distill.workflows.starts import Shape, start
 
-SMALL, NARROW = Shape(2, first_layers=True), Shape(2, 256)
+SMALL, NARROW = Shape(2), Shape(2, 256)
 
 
 @dataclass
@@ -30,15 +30,13 @@ class Trial:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-THAWED = {"freeze_embeddings": False}
 TRIALS = {
-    "small model, first layers": Trial(),
+    "two layers of the small model": Trial(),
     "the same without variants": Trial(variants=False),
-    "the same, layers spread": Trial(Shape(2)),
     "labels alone": Trial(variants=False, taught=False),
     "a moving average": Trial(variants=False, taught=False, settings={"teacher_ema": 0.99}),
-    "projected from the teacher": Trial(NARROW, settings=THAWED),
-    "the same shape, random start": Trial(NARROW, is_random=True, settings=THAWED),
+    "projected from the teacher": Trial(NARROW),
+    "the same shape, random start": Trial(NARROW, is_random=True),
 }
 
 
@@ -63,7 +61,14 @@ def main() -> None:
     flags = parser.parse_args()
 
     given = {name: getattr(flags, name) for name in ("teacher", "data", "output_dir")}
-    given |= {"student_layers": 2, "augment": 3, "max_steps": flags.steps, "eval_strategy": "no", "save_strategy": "no"}
+    given |= {
+        "student_layers": 2,
+        "augment": 3,
+        "max_steps": flags.steps,
+        "learning_rate": 1e-3,
+        "eval_strategy": "no",
+        "save_strategy": "no",
+    }
     with prepared(given) as (_, job):
         small = load(flags.small_model, job.task, "small model", to_train=True)
 

@@ -78,12 +78,6 @@ def test_an_impossible_width_is_refused(architecture, options, message):
         make_student(tiny.teacher(architecture), 2, **options)
 
 
-def test_the_first_layers_can_be_kept():
-    teacher = tiny.teacher()
-    student = make_student(teacher, 2, first_layers=True)
-    assert torch.equal(*(each.bert.encoder.layer[1].output.dense.weight for each in (student, teacher)))
-
-
 CORPUS = ["the naïve cat sat quietly", "zebras jump over foxes", "猫 坐在 垫子上", "quick brown dogs bark"] * 20
 
 

@@ -25,7 +25,6 @@ def make_student(
     num_heads: int | None = None,
     intermediate_size: int | None = None,
     sample: Mapping[str, Any] | None = None,
-    first_layers: bool = False,
     dropout: float | None = None,
 ) -> Any:
     """A smaller copy of the teacher, of the same stock architecture and in fp32. The teacher is left as it is.
@@ -37,15 +36,13 @@ def make_student(
         num_heads: Default: as many of the teacher's heads as fit that width.
         intermediate_size: The feed-forward layer's width. Default: in the teacher's ratio to the width.
         sample: A padded batch of some hundred typical texts, by which the projection is chosen. Default: random tokens.
-        first_layers: Keep the first layers, which suits a model that has no trained head.
         dropout: Replaces every dropout rate of the teacher's config.
     """
     task = task_of([Head.of(teacher)], role="teacher")
     model = task.load(teacher)
     num_layers = getattr(getattr(model, "config", None), "num_hidden_layers", 1) if num_layers is None else num_layers
     check_depth(num_layers, model)
-    kept = list(range(num_layers)) if first_layers else _spread(num_layers, _layer_kinds(model.config))
-    student = _with_layers(model, kept, task, dropout)
+    student = _with_layers(model, _spread(num_layers, _layer_kinds(model.config)), task, dropout)
     if (hidden_size, num_heads, intermediate_size) != (None, None, None):
         student = narrowed(student, narrow_config(student, hidden_size, num_heads, intermediate_size), task, sample)
     return student.train(model.training)

@@ -129,7 +129,7 @@ def _shapes(source: Loaded, is_teacher: bool) -> list[Shape]:
         return []
     config = source.model.config
     if not is_teacher:
-        return [Shape(layers, first_layers=True) for layers in DEPTHS if layers <= config.num_hidden_layers]
+        return [Shape(layers) for layers in DEPTHS if layers <= config.num_hidden_layers]
     shapes = [
         Shape(layers)
         for layers in DEPTHS

@@ -26,8 +26,6 @@ SHARED_DEFAULTS: dict[str, Any] = {
     "ddp_find_unused_parameters": False,
     **warmup(0.1),
 }
-SMALL_STUDENT_LEARNING_RATE = 3e-4
-"""For a student that is narrowed, or cut from a small checkpoint by a budget."""
 ROWS_WITH_VARIANTS = 40_000
 """Past this many, variants cost more time than they gain."""
 FEW_CLASSES = 20
@@ -87,6 +85,11 @@ def cut_student_defaults(layers: int) -> dict[str, Any]:
     They are then the richest target, and they steady the training enough for a high learning rate.
     """
     return {"learning_rate": min(3e-4, 9e-4 / layers)}
+
+
+def small_student_rate(config: Any) -> float:
+    """For one that is narrowed, or that a budget cuts from a small model. Deeper and wider ones bear less."""
+    return min(1e-3, 2e-3 / config.num_hidden_layers) * min(1, 384 / config.hidden_size)
 
 
 def cut_hidden_weight(teacher_mean_square: float, last_layer_mapped: bool) -> float:

@@ -26,7 +26,6 @@ class Shape:
     width: int | None = None
     heads: int | None = None
     feed_forward: int | None = None
-    first_layers: bool = False
     trimmed: bool = False
 
     @property
@@ -56,8 +55,8 @@ def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Load
         student.model, student.processor = trim_vocabulary(student.model, student.processor, texts_of(job))
     if is_cut:
         _embeddings(student.model, run).requires_grad_(not run.settings.freeze_embeddings)
-        if shape.is_narrow or shape.first_layers:
-            chosen["learning_rate"] = defaults.SMALL_STUDENT_LEARNING_RATE
+        if shape.is_narrow or (source and run.settings.is_budget):
+            chosen["learning_rate"] = defaults.small_student_rate(student.model.config)
         elif source is None and not (job.other_teachers or run.settings.is_budget):
             chosen |= _hidden_state_defaults(run, job, student.model)
     set_seed(run.args.seed)
@@ -82,7 +81,6 @@ def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:
         num_heads=shape.heads,
         intermediate_size=shape.feed_forward,
         sample=sample,
-        first_layers=shape.first_layers,
         dropout=run.settings.student_dropout,
     )
     if job.task.has_classes:
