@@ -12,13 +12,8 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 NGRAMS = "ngrams"
 """What `student` takes for one."""
-# Stored models depend on these. Each row weighs a token and the two before it, for one kind of n-gram.
-MULTIPLIERS = (
-    (1_540_483_477, 0, 0),
-    (1_103_515_245, 1_274_126_177, 0),
-    (1_664_525_013, 0, 2_024_337_845),
-    (1_431_655_781, 1_812_433_253, 1_566_083_941),
-)
+# Stored models depend on these. Longer n-grams gained nothing on validation data.
+ALONE, FIRST, SECOND = 1_540_483_477, 1_274_126_177, 1_103_515_245
 PRIME = 2**31 - 1
 
 
@@ -44,11 +39,10 @@ class NgramsForSequenceClassification(PreTrainedModel):
             nn.init.zeros_(self.table.weight)
 
     def bags(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The bucket of each n-gram, with the axes text, token and kind; and each token's weight."""
+        """For each token: its own bucket and that of the pair which it ends; and its weight."""
         tokens = (input_ids + 1) * attention_mask  # so padding, on either side, is the same as the text's edge
-        padded = torch.cat([tokens[:, :1] * 0] * 2 + [tokens], 1)
-        window = torch.stack([tokens, padded[:, 1:-1], padded[:, :-2]], -1)
-        hashes = (window[:, :, None] * window.new_tensor(MULTIPLIERS)).sum(-1)
+        before = torch.cat([tokens[:, :1] * 0, tokens[:, :-1]], 1)
+        hashes = torch.stack([tokens * ALONE, before * FIRST + tokens * SECOND], -1)
         real = attention_mask.float()
         return hashes % PRIME % self.config.buckets, real / real.sum(1, keepdim=True).sqrt()
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from hf_distill import DistillError, Predictor, export_onnx, make_student, trim_vocabulary
 from hf_distill.models import fingerprint
-from hf_distill.ngrams import MULTIPLIERS, PRIME
+from hf_distill.ngrams import ALONE, FIRST, PRIME, SECOND
 from hf_distill.students import linear
 from hf_distill.students.checkpoints import ENGLISH, MULTILINGUAL, small_models_for
 from tests import tiny
@@ -156,8 +156,7 @@ def random_ngrams():
 
 def test_ngrams_sum_the_rows_of_their_hashes():
     student, ids = random_ngrams(), [7, 9, 30]
-    padded = [0, 0, 8, 10, 31]
-    hashes = [sum(m * padded[end - back] for back, m in enumerate(kind)) for end in (2, 3, 4) for kind in MULTIPLIERS]
+    hashes = [8 * ALONE, 10 * ALONE, 31 * ALONE, 8 * SECOND, 8 * FIRST + 10 * SECOND, 10 * FIRST + 31 * SECOND]
     expected = student.table.weight[[each % PRIME % 3200 for each in hashes]].sum(0) / 3**0.5
     assert torch.allclose(student(torch.tensor([ids])).logits[0], expected, atol=1e-5)
 
@@ -178,6 +177,7 @@ def test_the_fit_equals_logistic_regression(monkeypatch):
     monkeypatch.setattr(linear, "PENALTIES", [0.5] * 4)
     student, labels = linear.ngram_student(tiny.CLASSES, 20), torch.arange(len(TEXTS)) % 3
     counts = linear._Counts(student, [batch()])
+    counts.weigh(linear.PAIR_WEIGHTS[-1])
     features = counts.times(torch.eye(len(counts.buckets))).double()
     reference = LogisticRegression(C=2, tol=1e-8, max_iter=1000).fit(features, labels)
 

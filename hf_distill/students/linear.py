@@ -1,5 +1,7 @@
 """Making and fitting the n-gram student. Its loss is convex, so L-BFGS on all rows at once takes seconds."""
 
+import copy
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -14,6 +16,8 @@ BUCKETS_FOR_EACH_ROW = 32
 BYTES_OF_A_SCALE, BYTES_OF_THE_GRAPH = 4, 10_000
 MOST_ROWS, MOST_CHARACTERS = 200_000, 10_000_000
 """Of the texts that are fitted, whose n-grams are all in memory."""
+PAIR_WEIGHTS = (0.4, 1.0)
+"""Against a single token's. Pairs matter less in English than in Chinese, where they are the words."""
 PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 """On the squared weights, against the loss summed over the rows. Each fit starts from the one before."""
 STEPS_FOR_EACH_PENALTY = 20
@@ -39,25 +43,23 @@ def fit_ngrams(
     loss: Loss,
     score: Callable[[], float],
 ) -> None:
-    """Keep the weights of the penalty with the best `score`, which judges the student as it then is."""
+    """Keep the pair weight and the penalty with the best `score`, which judges the student as it then is."""
     counts = _Counts(student, batches)
-    weights = torch.zeros(len(counts.buckets), student.config.num_labels, requires_grad=True)
-    bias = torch.zeros_like(weights[0], requires_grad=True)
-
-    def adopt(table: Tensor, offsets: Tensor) -> None:
-        student.table.weight.data.zero_()[counts.buckets] = table * counts.rarity[:, None]
-        student.bias.data.copy_(offsets)
-
-    best, scores = (weights.data.clone(), bias.data.clone()), list[float]()
-    for penalty in PENALTIES:
-        _minimise(loss, counts, weights, bias, penalty)
-        adopt(weights.data, bias.data)
-        scores.append(score())
-        if scores[-1] >= max(scores):
-            best = weights.data.clone(), bias.data.clone()
-        elif max(scores[-2:]) < max(scores):
-            break
-    adopt(*best)
+    best, kept = -math.inf, {}
+    for pair_weight in PAIR_WEIGHTS:
+        counts.weigh(pair_weight)
+        weights = torch.zeros(len(counts.buckets), student.config.num_labels, requires_grad=True)
+        bias, scores = torch.zeros_like(weights[0], requires_grad=True), list[float]()
+        for penalty in PENALTIES:
+            _minimise(loss, counts, weights, bias, penalty)
+            student.table.weight.data[counts.buckets] = weights.data * counts.scales[:, None]
+            student.bias.data.copy_(bias.data)
+            scores.append(score())
+            if scores[-1] >= best:
+                best, kept = scores[-1], copy.deepcopy(student.state_dict())
+            if max(scores[-2:]) < max(scores):
+                break
+    student.load_state_dict(kept)
 
 
 class _Counts:
@@ -74,17 +76,23 @@ class _Counts:
         rows, buckets, values = map(torch.cat, zip(*entries))
         del entries
         self.buckets, columns, uses = torch.unique(buckets, return_inverse=True, return_counts=True)
-        # The inverse document frequency. It is folded into the table, so serving never sees it.
-        rarity = (self.rows / uses).clamp(min=1).log() + 1
-        self.rarity = rarity / (rarity[columns] * values).square().sum().div(self.rows).sqrt()
-        values = values * self.rarity[columns]
+        self._is_token = columns[::2].bincount(minlength=len(uses)) > 0
+        self._rarity = (self.rows / uses).clamp(min=1).log() + 1  # the inverse document frequency
+        self._squares = columns.bincount(values.square()) / self.rows
         by_column = columns.argsort()
         self._by_row = columns, _starts(rows.bincount(minlength=self.rows)), values
         self._by_column = rows[by_column], _starts(uses), values[by_column]
 
+    def weigh(self, pair_weight: float) -> None:
+        """Scale the columns, so that a row's length is about 1. The scales go into the table, unseen by serving."""
+        scales = self._rarity * torch.where(self._is_token, 1, pair_weight)
+        self.scales = scales / (scales.square() @ self._squares).sqrt()
+
     def times(self, matrix: Tensor, transposed: bool = False) -> Tensor:
         indices, starts, values = self._by_column if transposed else self._by_row
-        return functional.embedding_bag(indices, matrix, starts, mode="sum", per_sample_weights=values)
+        given = matrix if transposed else matrix * self.scales[:, None]
+        product = functional.embedding_bag(indices, given, starts, mode="sum", per_sample_weights=values)
+        return product.mul_(self.scales[:, None]) if transposed else product
 
 
 def _starts(sizes: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from hf_distill.errors import DistillError
 from hf_distill.models import can_download
 from hf_distill.ngrams import NGRAMS
 from hf_distill.report.contenders import as_served
+from hf_distill.shortcuts import Shortcuts
 from hf_distill.students.checkpoints import small_models_for
 from hf_distill.students.cut import can_cut
 from hf_distill.students.linear import int8_megabytes
@@ -30,6 +31,8 @@ DEPTHS = (1, 2, 3, 4, 6)
 NARROWED = ((2, 1 / 3), (3, 1 / 2))
 """Layers, and the share of the teacher's width."""
 ROOM_FOR_SCALES = 1.03
+SKIPPED_OF_THE_LAST_LAYER = 5 / 6
+"""Where the head reads one token, the others pass only the keys and values."""
 
 
 @dataclass(frozen=True)
@@ -152,9 +155,10 @@ def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, 
     in_tables = sum(count for name, count in weights.items() if "embeddings" in name)
     rest = sum(weights.values()) - in_layers - in_tables
     share = width / config.hidden_size
-    cost = in_layers * (shape.layers or 1) / config.num_hidden_layers * share**2
+    layer, layers = in_layers / config.num_hidden_layers * share**2, shape.layers or 1
+    cost = layer * (layers - SKIPPED_OF_THE_LAST_LAYER * Shortcuts(model).reads_first_token)
     rows = in_tables / config.hidden_size - (config.vocab_size - vocabulary if vocabulary else 0)
-    return cost, ROOM_FOR_SCALES * (cost + rows * width + rest * share**2) / 1e6
+    return cost, ROOM_FOR_SCALES * (layer * layers + rows * width + rest * share**2) / 1e6
 
 
 def _candidate(name: str, source: Loaded | None, model: Any, shape: Shape, cost: float) -> Candidate:
