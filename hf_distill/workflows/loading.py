@@ -28,6 +28,8 @@ class Loaded:
     processor: Any
     trained: bool
     """Whether its head came with it."""
+    learning_rate: float | None = None
+    """For a student that needs a higher one than usual, with a teacher or without."""
 
     @property
     def classes(self) -> list[str] | None:

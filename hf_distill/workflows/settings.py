@@ -111,7 +111,7 @@ class RunSettings(JobSettings):
         None, "The same for a teacher that is fine-tuned. Default: its processor's."
     )
     baseline: bool = option(True, "Also train the student on the labels alone, to see what distillation adds.")
-    baseline_learning_rate: float | None = option(None, "For that. Default: 1e-4, or 2e-3 for a plain module.")
+    baseline_learning_rate: float | None = option(None, "For that. Default: 1e-4, or more for a small student.")
     onnx: bool = option(True, "Include onnx/ when pushing to the Hub.")
     notes: list[str] | None = option(None, "Sentences to show under the table and in the model card.")
 

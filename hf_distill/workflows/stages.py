@@ -122,7 +122,7 @@ def train_baseline(run: Run, job: Job, untrained: Loaded) -> None:
     steps, epoch = run.done["student"]["steps"], defaults.steps_per_epoch(run.args, len(job.lessons))
     # A bag of n-grams takes no steps, and the report has one on labels alone in any case.
     if "baseline" not in run.done and run.settings.baseline and is_taught(run) and steps and len(rows):
-        usual = defaults.LEARNING_RATE_FROM_SCRATCH if untrained.is_plain else defaults.LEARNING_RATE
+        usual = untrained.learning_rate or defaults.LEARNING_RATE
         args = defaults.baseline_arguments(
             run.settings.baseline_learning_rate or usual, run.training, run.folder.checkpoints(target), steps, epoch
         )
@@ -141,7 +141,7 @@ def _origins(job: Job) -> dict[str, Any]:
     origins: dict[str, Any] = {"teacher_labelled_rows": added} if added else {}
     if job.earlier_teachers:
         first, *between = (each.model for each in job.earlier_teachers)
-        origins["teachers"] = [origin(first) | {"fingerprint": fingerprint(job.trained_teacher.model), "weight": 1.0}]
+        origins["teachers"] = [origin(first) | {"fingerprint": fingerprint(first), "weight": 1.0}]
         origins["assistants"] = [each.config.num_hidden_layers for each in (*between, job.trained_teacher.model)]
     return origins
 

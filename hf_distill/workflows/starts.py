@@ -48,7 +48,7 @@ def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Load
     epochs = defaults.student_epochs(run.args, len(job.lessons), student.is_plain, job.variants)
     chosen: dict[str, Any] = {"num_train_epochs": epochs}
     if student.is_plain:
-        chosen["learning_rate"] = defaults.LEARNING_RATE_FROM_SCRATCH
+        chosen["learning_rate"] = student.learning_rate = defaults.LEARNING_RATE_FROM_SCRATCH
     if is_cut := shape.layers is not None or shape.is_narrow:
         student.model = _cut(run, job, student, shape)
     if shape.trimmed:
@@ -56,7 +56,7 @@ def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Load
     if is_cut:
         _embeddings(student.model, run).requires_grad_(not run.settings.freeze_embeddings)
         if shape.is_narrow or (source and run.settings.is_budget):
-            chosen["learning_rate"] = defaults.small_student_rate(student.model.config)
+            chosen["learning_rate"] = student.learning_rate = defaults.small_student_rate(student.model.config)
         elif source is None and not (job.other_teachers or run.settings.is_budget):
             chosen |= _hidden_state_defaults(run, job, student.model)
     set_seed(run.args.seed)
