@@ -18,6 +18,10 @@ SUBSETS = {
     "multi_label": ("go_emotions", ("train", 0, 20_000), ("validation", 0, 2000), ("test", 0, ALL)),
     "masked_lm": ("wikitext2", ("train", 0, 2000), ("validation", 0, 100), ("test", 0, 400)),
     "embeddings": ("stsb", ("train", 0, ALL), ("validation", 0, ALL), ("test", 0, ALL)),
+    "few_labels": ("thucnews", ("train", 0, 1000), ("validation", 0, 1000), ("test", 0, 3000)),
+    "zero_shot": ("sst2", ("train", 0, 6000), ("validation", 0, 300), ("test", 0, 600)),
+    "causal_lm": ("wikitext2", ("train", 0, 3000), ("validation", 0, 100), ("test", 0, 300)),
+    "translation": ("multi30k", ("train", 0, 8000), ("validation", 0, 200), ("test", 0, ALL)),
 }
 MORE_SENTENCES = {"multi30k": "en", "mrpc": "sentence1", "squad": "question", "go_emotions": "text"}
 SENTENCES_OF_EACH = 6000
@@ -51,6 +55,8 @@ def main() -> None:
         splits = dict(zip(("train", "validation", "test"), found))
         if name == "embeddings":
             splits["train"] = with_more_sentences(splits, flags.data)
+        if name == "zero_shot":
+            splits["train"] = splits["train"].remove_columns("label")
         for split, rows in splits.items():
             rows.to_parquet(flags.output_dir / name / f"{split}.parquet")
 
