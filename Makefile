@@ -38,7 +38,7 @@ $(TRANSFORMERS5)/installed: PACKAGES := -e ".[test,lint]" "transformers>=5.27"
 # What a serving image holds, unpinned as its user would install it.
 $(SERVING)/installed:
 	$(PYTHON) -m venv $(SERVING)
-	$(SERVING)/bin/pip install --quiet onnxruntime tokenizers numpy huggingface_hub
+	$(SERVING)/bin/pip install --quiet onnxruntime tokenizers numpy huggingface_hub jinja2
 	touch $@
 
 %/installed: pyproject.toml

@@ -20,6 +20,7 @@ from transformers import BertConfig, BertForSequenceClassification, BertTokenize
 
 from benchmarks.measuring import TASK_NAME, read_classified
 from hf_distill import export_onnx
+from hf_distill.arguments import DistillationArguments
 from hf_distill.cli import main as command
 from hf_distill.console import quiet_libraries
 from hf_distill.data.splits import complete_splits
@@ -40,9 +41,8 @@ def reading(folder: Path, rows: int) -> None:
 
 def caching(folder: Path, rows: int) -> None:
     """Two epochs: one that fills the cache, and one that reads it."""
-    live = LiveTeacher(
-        BertForSequenceClassification.from_pretrained(folder), TASKS[TASK_NAME], torch.device("cpu"), torch.float32
-    )
+    args = DistillationArguments(str(folder), use_cpu=True)
+    live = LiveTeacher(BertForSequenceClassification.from_pretrained(folder), TASKS[TASK_NAME], args)
     teacher = CachedTeacher(live, str(rows), lambda name: RowStore(folder, name, 10**10, set()), auto=False)
     for _ in range(2):
         torch.manual_seed(0)

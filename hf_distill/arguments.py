@@ -9,6 +9,9 @@ from transformers import TrainingArguments
 from hf_distill import parsing
 from hf_distill.errors import DistillError, listed
 from hf_distill.losses import FEATURE_LOSSES, OUTPUT_LOSSES
+from hf_distill.serving.sequences import Sampling
+
+SHARDED = "sharded"
 
 
 def option(default: Any, description: str, **parser_options: Any) -> Any:
@@ -25,6 +28,7 @@ class DistillationArguments(TrainingArguments):
     alpha: float = option(0.7, "Weight of the teacher's soft labels; the hard labels get 1 - alpha.")
     hidden_weight: float = option(0.0, "Weight of the hidden term, which compares the mapped layers.")
     soft_loss: str | None = option(None, f"The soft term: {', '.join(OUTPUT_LOSSES)}. Default: the task's own.")
+    jsd_beta: float = option(0.5, "The teacher's weight in the loss jsd.")
     hidden_loss: str = option("hidden_mse", f"The hidden term: {', '.join(FEATURE_LOSSES)}.")
     # HfArgumentParser reads a flag as the second member of its union, here as text.
     losses: dict[str, float] | str | None = option(
@@ -48,6 +52,14 @@ class DistillationArguments(TrainingArguments):
     teacher_ema: float | None = option(None, "Learn from a moving average of the student, with this decay: 0.999, say.")
     soft_label_column: str | None = option(None, "Learn from the probabilities in this column, in place of a teacher.")
     teacher_text_column: str | None = option(None, "The column that the teacher reads, if not the student's input.")
+    on_policy: float = option(0.0, "For a language model: the share of steps that train on the student's own text.")
+    teacher_completions: bool = option(False, "For a language model: train on the teacher's text, not the data's.")
+    sampling_temperature: float | None = option(None, "For those two. Default: 1 for the student, 0 for the teacher.")
+    max_new_tokens: int = option(128, "The most that either writes for a row.")
+    teacher_dtype: str | None = option(None, "'bf16' or 'fp16' halves the teacher's memory. Default: as it is.")
+    teacher_device: str | None = option(
+        None, f"A device such as cuda:1, or '{SHARDED}' across the processes. Default: the student's."
+    )
     teacher_cache: str = option(
         "auto", "'on' stores the teacher's outputs; 'auto' too, until inputs prove not to repeat; 'off' never."
     )
@@ -86,7 +98,28 @@ class DistillationArguments(TrainingArguments):
                 "This hub_strategy would upload checkpoints, and only the student's own files are ever pushed. "
                 "Use 'every_save' or 'end'."
             )
+        self._check_writing()
+        self._check_placing()
         super().__post_init__()
+
+    def _check_writing(self) -> None:
+        self.on_policy, self.jsd_beta = float(self.on_policy), float(self.jsd_beta)
+        if not 0 <= self.on_policy <= 1:
+            raise DistillError(f"on_policy is {self.on_policy}. Use a share from 0 to 1.")
+        if not 0 < self.jsd_beta < 1:
+            raise DistillError(f"jsd_beta is {self.jsd_beta}. Use a weight between 0 and 1, or 'kl' or 'reverse_kl'.")
+        Sampling(self.max_new_tokens, self.sampling_temperature or 0)
+
+    def _check_placing(self) -> None:
+        if self.teacher_dtype not in (None, "bf16", "fp16"):
+            raise DistillError(f"teacher_dtype is {self.teacher_dtype!r}. Use 'bf16' or 'fp16'.")
+        if self.teacher_ema and (self.teacher_dtype or self.teacher_device):
+            raise DistillError("A moving average stays beside the student. Drop teacher_dtype and teacher_device.")
+        if self.teacher_device == SHARDED and (self.teacher_cache == "on" or self.teacher_completions):
+            raise DistillError(
+                "A sharded teacher runs on all processes in step, which rules out teacher_cache='on' and "
+                "teacher_completions. Drop that, or use teacher_dtype in place of sharding."
+            )
 
 
 def _check_losses(setting: str, names: Iterable[str], known: Collection[str]) -> None:

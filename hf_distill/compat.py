@@ -1,5 +1,6 @@
 """Every difference between transformers 4.57 and 5, apart from the two export back ends."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -46,3 +47,8 @@ def expanded_mask(mask: torch.Tensor, model_type: str) -> torch.Tensor:
     if TRANSFORMERS_5:
         return mask[:, None, None, :].bool()
     return mask if model_type == "distilbert" else mask[:, None, :]  # version 4's DistilBERT has no such form
+
+
+def cache_keyword(model: Any) -> str:
+    """The name under which a model takes its key-value cache."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

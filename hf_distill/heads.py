@@ -6,12 +6,20 @@ from typing import Any
 
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
 
 from hf_distill.models import ModelSource, load_stored
 from hf_distill.sentences import HEAD, has_stored_head
 
 BARE = "Model"
 KINDS = (BARE, "MaskedLM", "QuestionAnswering", *(f"{each}Classification" for each in ("Sequence", "Token", "Image")))
+GENERATING = {
+    **dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), "CausalLM"),
+    **dict.fromkeys(
+        [*modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values(), "T5WithLMHeadModel"], "Seq2SeqLM"
+    ),
+}
+"""Their classes are named in many ways, such as GPT2LMHeadModel."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,9 @@ class Head:
             config = load_stored(AutoConfig, model)
             name, stock = (config.architectures or [BARE])[0], True
         kind = match[1] if (match := re.search("For([A-Z].*)", name)) else BARE if stock else None
-        if kind not in KINDS and not stock:
+        if name in GENERATING or (kind == "CausalLM" and hasattr(config, "vocab_size")):
+            kind = GENERATING.get(name, kind)
+        elif kind not in KINDS and not stock:
             kind = None
         elif kind not in KINDS and not isinstance(model, nn.Module):  # such as ELECTRA's; loading gives it another
             kind = "MaskedLM"

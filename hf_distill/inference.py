@@ -33,7 +33,7 @@ class TorchPredictor(Model):
         """On the model's device, and without segment ids that its tokenizer would not have made."""
         device, unmade = next(self.model.parameters()).device, not self.decoder.settings.get("segment_ids")
         return {
-            name: torch.from_numpy(each).to(device)
+            name: torch.from_numpy(each).to(device) if isinstance(each, np.ndarray) else each
             for name, each in feed.items()
             if not (unmade and name == "token_type_ids")
         }

@@ -81,7 +81,7 @@ def load_model(source: ModelSource, model_class: Any, **options: Any) -> Any:
     """Load a Hub id or a folder in fp32, whatever precision it was stored in. A model is returned as it is."""
     if isinstance(source, nn.Module):
         return source
-    model = load_stored(model_class, source, dtype=torch.float32, **options)
+    model = load_stored(model_class, source, **{"dtype": torch.float32} | options)
     if snapshot := _cached_snapshot(os.fspath(source)):
         model.config._commit_hash = snapshot.name  # as transformers 4 does; neither version saves it
     return model

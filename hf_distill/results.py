@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hf_distill.serving.timing import COSTS
+
 HEADINGS = {
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
@@ -17,26 +19,26 @@ HEADINGS = {
     "ndcg": "NDCG@10",
     "rmse": "RMSE",
     "perplexity": "Perplexity",
+    "bits_per_byte": "Bits per byte",
+    "bleu": "BLEU",
     "agreement": "Agreement",
     "calibration_error": "Calibration error",
 }
-ERRORS = ("rmse", "perplexity")
+ERRORS = ("rmse", "perplexity", "bits_per_byte")
 """The scores that are no percentages, and better when lower."""
-# key: (heading, format, whether the short table has it)
-COSTS = {
-    "parameters": ("Parameters", ",d", False),
-    "size_mb": ("Size (MB)", ".1f", True),
-    "peak_memory_mb": ("Peak memory (MB)", ".0f", False),
-    "p50_ms": ("p50 (ms)", ".2f", True),
-    "p95_ms": ("p95 (ms)", ".2f", True),
-    "texts_per_second": ("Texts/s", ",.0f", False),
-}
+OTHER_TOKENIZER = (
+    "The teacher has another tokenizer, so the student learns from the text that it writes, and not from its logits."
+)
 
 
 def result_rows(models: Sequence[Mapping[str, Any]], in_full: bool = False) -> list[list[str]]:
     """The heading row, then one row for each model. Our scores are in percent; a user's metric is left as it is."""
     metrics = [name for name in models[0]["metrics"] if in_full or name != "calibration_error"]
-    costs = {key: (heading, form) for key, (heading, form, in_short) in COSTS.items() if in_full or in_short}
+    costs = {
+        key: (heading, form)
+        for key, (heading, form, in_short) in COSTS.items()
+        if key in models[0] and (in_full or in_short)
+    }
     rows = [
         ["Model", *(HEADINGS.get(name, name) for name in metrics), *(each for each, _ in costs.values()), "Speed-up"]
     ]

@@ -1,7 +1,7 @@
 """Faster ways through a stock model that give the same logits and gradients. They last for one forward pass."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_distill.compat import expanded_mask
+from hf_distill.packing import can_pack, packing
 
 LONGEST_FOR_PLAIN_ATTENTION = 256
 """Past this many tokens, the scores that plain attention keeps outweigh all other activations."""
@@ -51,6 +52,12 @@ class Shortcuts:
         return self.reads_first_token and not any(
             kind == "module" or place == last for kind, _, place in (name.partition(".") for name in features)
         )
+
+    def packed(self, features: Collection[str]) -> AbstractContextManager[None]:
+        """For a loss that reads a language model's logits, and these features."""
+        model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        is_known = type(model).__module__.startswith("transformers.") and can_pack(model)
+        return packing(model.base_model) if is_known and not features else nullcontext()
 
     @contextmanager
     def taken(self, first_token_only: bool) -> Iterator[None]:

@@ -70,7 +70,11 @@ class DistillationTrainer(TeachingTrainer):
                     f"The student's {output} has shape {tuple(ours)}, and the teacher's {tuple(theirs)}. "
                     "End the student in a layer with the teacher's number of outputs."
                 )
-        known = {"temperature": context.temperature, "mask": context.masks[self.task.soft_unit]}
+        known = {
+            "temperature": context.temperature,
+            "beta": self.args.jsd_beta,
+            "mask": context.masks[self.task.soft_unit],
+        }
         values = self.task.soft_loss(OUTPUT_LOSSES[name], context.student, context.teacher, context.batch, **known)
         return context.teacher.where_aligned(values) if self.task.soft_unit == "token" else values
 

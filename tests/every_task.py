@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from hf_distill.tasks import TASKS
-from tests import tiny
+from tests import tiny, writers
 
 TAGS = ["O", "B-BAD", "I-BAD", "B-GOOD", "I-GOOD"]
 OUTPUTS = {
@@ -26,12 +26,15 @@ OUTPUTS = {
     "embeddings": {},
     "masked-lm": {},
 }
-NAMES = [*OUTPUTS, "image-classification"]
+WRITERS = {"causal-lm": "llama", "seq2seq": "t5"}
+NAMES = [*OUTPUTS, "image-classification", *WRITERS]
 SIDE = 16
 
 
 def model(task, layers=2, width=16, seed=0, architecture="bert", **options):
     torch.manual_seed(seed)
+    if task in WRITERS:
+        return writers.model(WRITERS[task], layers, width, seed)
     if task == "image-classification":
         sizes = {
             "num_hidden_layers": layers,
@@ -84,6 +87,8 @@ def _classes():
 
 
 def processor(task, side=SIDE, **options):
+    if task in WRITERS:
+        return writers.tokenizer(ends_texts=task == "seq2seq")
     if task != "image-classification":
         return tiny.tokenizer()
     kind = getattr(transformers, "ViTImageProcessorPil", None) or transformers.ViTImageProcessor
@@ -107,6 +112,8 @@ def png(image):
 
 
 def rows(task, count, seed=0):
+    if task in WRITERS:
+        return writers.pairs(count, seed)
     reviews, made, generator = tiny.reviews(count, seed), [], random.Random(seed)
     for index, (text, label) in enumerate(reviews):
         words, other = text.split(), reviews[index - 1][0]
@@ -146,7 +153,9 @@ def write(task, count=80, path="data.jsonl", seed=0):
 
 
 def dataset(task, count=16, using=None):
-    """Every third row has no label."""
+    """Every third row has no label, where a row can do without."""
+    if task in WRITERS:
+        return datasets.Dataset.from_list(rows(task, count))
     examples = [_example(task, row, index, using or tiny.tokenizer()) for index, row in enumerate(rows(task, count))]
     for example in examples[::3]:
         for name in example.keys() & {"labels", "start_positions", "end_positions"}:
@@ -186,6 +195,11 @@ def _example(task, row, index, tokenizer):
         "masked-lm": dict,
     }
     return {"text": row["text"], **tokenizer(row["text"]), **labels[task]()}
+
+
+def hooked_loss(task):
+    """A term on a feature that a hook captures, where the task has one."""
+    return {"cosine" if task in WRITERS else "minilm": 1.0}
 
 
 def trainer(task, count=16, /, **options):

@@ -39,7 +39,7 @@ def test_accumulation_does_not_change_the_update(task):
 
 @every
 def test_the_cache_equals_the_live_teacher_and_spares_it(task):
-    options = {"per_device_train_batch_size": 8, "losses": {"minilm": 1.0}, **TWO_EPOCHS}
+    options = {"per_device_train_batch_size": 8, "losses": every_task.hooked_loss(task), **TWO_EPOCHS}
     live, cold = (every_task.trained(task, teacher_cache=cache, **options) for cache in ("off", "on"))
     warm, calls = every_task.trainer(task, teacher_cache="on", **options), []
     warm.teacher_model.register_forward_pre_hook(lambda *_: calls.append(1))

@@ -17,6 +17,7 @@ from hf_distill.workflows.run import Run
 from tests import tiny
 
 RECIPE = tiny.ROOT / "recipes/bert_to_rbt3.py"
+TASK_RECIPES = sorted(each for each in RECIPE.parent.glob("*.py") if "run_recipe(" in each.read_text(encoding="utf-8"))
 RESULT = Path("runs/bert_to_rbt3/student")
 with (RECIPE.parent / "data/headlines_zh.csv").open(encoding="utf-8") as file:
     HEADLINES = list(csv.DictReader(file))
@@ -74,7 +75,7 @@ def test_a_student_that_the_user_named_is_never_swapped(monkeypatch):
         run_in_process(monkeypatch, "--student", "hfl/rbt3")
 
 
-@pytest.mark.parametrize("recipe", sorted({*RECIPE.parent.glob("*.py")} - {RECIPE}), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", TASK_RECIPES, ids=lambda path: path.stem)
 def test_each_tasks_recipe_gives_settings_that_a_run_takes_and_flags_win(recipe, monkeypatch):
     runs = []
     monkeypatch.setattr("hf_distill.workflows.distill.distill", lambda **given: runs.append(Run(given)))

@@ -181,9 +181,7 @@ def test_predict_keeps_rows_and_their_order_and_writes_no_formula(exported):
 
 def test_predict_reads_no_further_than_it_has_to(exported):
     endless = ({"text": "great", "n": n} for n in itertools.count())
-    rows = predict_rows(
-        Predictor.from_pretrained(exported), endless, Columns(("text",)), ["label", "p"], 32, "best", 100
-    )
+    rows = predict_rows(Predictor.from_pretrained(exported), endless, Columns(("text",)), ["label", "p"], 100)
     assert [row["n"] for row in itertools.islice(rows, 250)] == list(range(250))
     assert next(endless)["n"] == 300
 

@@ -167,7 +167,7 @@ def test_padding_never_changes_the_served_ngrams(side):
     predictor = Predictor.from_pretrained(export_onnx(tiny.save(student, "bag", tiny.tokenizer(padding_side=side))))
     feeder = predictor.decoder.feeder
 
-    together = predictor.session.run(["logits"], predictor.runner.inputs(feeder.feed(feeder.encode(TEXTS))))[0]
+    together = predictor.decoder.on_session(predictor.session, feeder.feed(feeder.encode(TEXTS)))[0]
 
     assert np.allclose(together, predictor.outputs(TEXTS, batch_size=1), atol=1e-5)
     assert np.allclose(together, student(**batch()).logits.detach(), atol=0.05)

@@ -54,7 +54,12 @@ def run_case(case, batch_size, accumulation, folder):
 
 def run_task(task, batch_size, folder):
     """With balancing, and with a feature that a hook captures."""
-    options = {"hidden_weight": 0.5, "losses": {"minilm": 1}, "balance_losses": True, "learning_rate": 0.002}
+    options = {
+        "hidden_weight": 0.5,
+        "losses": every_task.hooked_loss(task),
+        "balance_losses": True,
+        "learning_rate": 0.002,
+    }
     trainer = every_task.trained(
         task, 21, per_device_train_batch_size=batch_size, num_train_epochs=2, output_dir=str(folder / task), **options
     )

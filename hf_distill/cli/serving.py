@@ -25,13 +25,15 @@ def predict(argv: Sequence[str]) -> None:
     parser.add_argument("--output", type=Path, help="A .csv, .tsv or .jsonl file. Default: JSON Lines, printed.")
     parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
     parser.add_argument("--top_k", type=positive, help="Give this many answers for each text.")
+    parser.add_argument("--max_new_tokens", type=positive, help="For a language model. Default: 128.")
+    parser.add_argument("--temperature", type=float, help="For a language model. Default: 0, the likeliest token.")
     parser.add_argument("--fp32", action="store_true", help="Use the fp32 model, not the int8 one.")
     parser.add_argument("--batch_size", type=positive, default=32, help="The most texts in a batch.")
     parser.add_argument("--threads", type=positive, help="Default: all cores.")
     flags = parser.parse_intermixed_args(argv)
     if flags.texts and flags.data:
         parser.error("give texts or --data, not both")
-    from hf_distill.data.inputs import INPUTS
+    from hf_distill.data.kinds import INPUTS
     from hf_distill.serving.predictor import Predictor
     from hf_distill.workflows.predict import answer_columns, predict_rows
 
@@ -44,9 +46,13 @@ def predict(argv: Sequence[str]) -> None:
     table, columns = read_texts(flags, kind) if flags.data else (_typed(flags), kind(("text",)))
     added = answer_columns(table.columns, predictor.decoder.columns(flags.top_k or 1))
     interactive = not (flags.data or flags.texts) and sys.stdin.isatty()
-    rows = predict_rows(
-        predictor, table.rows, columns, added, flags.batch_size, flags.top_k or "best", 1 if interactive else None
-    )
+    sampling = {
+        name: value for name in ("max_new_tokens", "temperature") if (value := getattr(flags, name)) is not None
+    }
+    if sampling and not predictor.decoder.generates:
+        raise DistillError(f"This model writes no text. Drop --{min(sampling)}.")
+    options = {"batch_size": flags.batch_size, "top_k": flags.top_k or "best", **sampling}
+    rows = predict_rows(predictor, table.rows, columns, added, 1 if interactive else None, **options)
     if flags.output:
         write_rows(flags.output, [*table.columns, *added], rows)
         return
@@ -71,8 +77,8 @@ def bench(argv: Sequence[str]) -> None:
         "--max_latency_ms", type=float, help="Given a budget run's folder: name its best candidate within this p95."
     )
     flags = parser.parse_args(argv)
-    from hf_distill.data.inputs import INPUTS
-    from hf_distill.serving.bench import HEADINGS, bench_rows
+    from hf_distill.data.kinds import INPUTS
+    from hf_distill.serving.bench import bench_rows
 
     def texts(reads: str) -> list[Any] | None:
         return first_texts(flags, INPUTS[reads]) if flags.data else None
@@ -82,8 +88,10 @@ def bench(argv: Sequence[str]) -> None:
         return
     grid = flags.files, flags.threads, flags.lengths, flags.batch_sizes
     for number, row in enumerate(bench_rows(flags.model, cache(texts), *grid, flags.calls, flags.provider)):
-        for line in [row] if number else [HEADINGS, row]:  # each as it is ready, and no heading above an error
-            print("  ".join(cell.rjust(len(heading)) for cell, heading in zip(line, HEADINGS)), flush=True)
+        for line in (
+            [row.values()] if number else [row, row.values()]
+        ):  # each as it is ready, and no heading above an error
+            print("  ".join(cell.rjust(len(heading)) for cell, heading in zip(line, row)), flush=True)
 
 
 def _choose(flags: argparse.Namespace, texts: Callable[[str], Any]) -> None:

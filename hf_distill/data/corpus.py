@@ -34,6 +34,8 @@ class Named:
     text: str | None = None
     pair: str | None = None
     label: str | None = None
+    soft_label: str | None = None
+    """Only where a soft label is kept as a part of its input, being too large for memory."""
 
 
 @dataclass
@@ -48,6 +50,10 @@ class Corpus:
     """Each class as it is written, and the number that stands for it in `splits`."""
     counts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     skipped: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def soft_column(self) -> str | None:
+        return self.soft_labels.column if self.soft_labels else self.columns.soft_label
 
     def number(self, split: str, spelling: str) -> int:
         self.counts[split][spelling] += 1
@@ -64,7 +70,7 @@ class Corpus:
 
     def summary(self) -> str:
         labels = f"labels from {listed(self.label_columns)}" if self.label_columns else "no labels"
-        labels += f", soft labels from {self.soft_labels.column!r}" if self.soft_labels else ""
+        labels += f", soft labels from {self.soft_column!r}" if self.soft_column else ""
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
         return f"Read {sum(map(len, self.splits.values())):,} rows: {self.columns}, {labels}{skipped}."
 
@@ -80,6 +86,7 @@ def in_order(tables: Mapping[str, Sequence[Table]], needed: str) -> list[Table]:
 def find_columns(task: "Task", tables: Sequence[Table], named: Named) -> tuple[Columns, tuple[str, ...]]:
     """The columns of the inputs, and those of the labels."""
     columns = task.columns.find(tables[0], named.text, named.pair, named.label)
+    columns = replace(columns, soft_label=named.soft_label)
     return columns, () if named.label == NO_LABEL_COLUMN else task.find_labels(tables, columns.texts, named.label)
 
 

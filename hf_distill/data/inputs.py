@@ -22,6 +22,7 @@ class Columns:
 
     texts: tuple[str, ...]
     folder: Path = Path()
+    soft_label: str | None = None
     kind: ClassVar[str] = "texts"
     needs_table: ClassVar[bool] = False
     has_words: ClassVar[bool] = False
@@ -71,7 +72,7 @@ class WordColumns(Columns):
         words = unpacked(value) if is_split or not isinstance(value, str) else value
         if is_split and isinstance(words, str):
             words = words.split()
-        return tuple(map(as_string, words)) if isinstance(words, list) else _as_it_is(words)
+        return tuple(map(as_string, words)) if isinstance(words, list) else as_it_is(words)
 
 
 class QuestionColumns(Columns):
@@ -86,7 +87,7 @@ class QuestionColumns(Columns):
 
     def read(self, row: Row) -> Input:
         question, context = (row.get(column) for column in self.texts)
-        return as_string(question), _as_it_is(context)
+        return as_string(question), as_it_is(context)
 
 
 class CandidateColumns(Columns):
@@ -147,17 +148,7 @@ class ImageColumns(Columns):
         return value
 
 
-INPUTS: dict[str, type[Columns]] = {
-    "texts": Columns,
-    "words": WordColumns,
-    "questions": QuestionColumns,
-    "candidates": CandidateColumns,
-    "images": ImageColumns,
-}
-"""By the kind that a decoder `reads`."""
-
-
-def _as_it_is(value: Any) -> str:
+def as_it_is(value: Any) -> str:
     """With its outer spaces, since offsets count them."""
     return str(value) if as_string(value) else ""
 

@@ -90,15 +90,15 @@ def _one_split(data: Any, split: str, options: ReadOptions) -> Table:
     if isinstance(data, str | os.PathLike):
         return read_table(Path(data).expanduser(), options)
     name = f"the {split} data"
-    if isinstance(data, datasets.Dataset):
-        for column, kind in data.features.items():
+    if isinstance(data, datasets.Dataset | datasets.IterableDataset):
+        for column, kind in (data.features or {}).items():
             if isinstance(kind, datasets.Image):
                 data = data.cast_column(column, datasets.Image(decode=False))
             elif hasattr(kind, "decode"):  # sound and film
                 data = data.remove_columns(column)
-        kinds = {column: getattr(kind, "feature", kind) for column, kind in data.features.items()}
+        kinds = {column: getattr(kind, "feature", kind) for column, kind in (data.features or {}).items()}
         classes = {column: kind.names for column, kind in kinds.items() if hasattr(kind, "names")}
-        return Table(name, data.column_names, iter(data.with_format(None)), classes)
+        return Table(name, data.column_names or list(next(iter(data), ())), iter(data.with_format(None)), classes)
     if not hasattr(data, "to_dict") or not hasattr(data, "notna"):
         raise DistillError(f"data is a {type(data).__name__}. Give a path, a Hub id, a Dataset or a DataFrame.")
     frame = data.rename(columns=str).astype(object)

@@ -47,7 +47,7 @@ def write_graphs(source: TorchPredictor, validation: Validation | None, staging:
     traced = task.checked_batches(decoder)[0][:TRACED_ROWS]
     length = min(TRACED_TOKENS, decoder.settings.get("max_length", TRACED_TOKENS))
     sample = only(source.tensors(task.processed(source.processor, traced, length)), input_names(model))
-    with _converting(model):
+    with converting(model):
         unchanged = save_draft(backend.export(source, sample, drafts), drafts)
     try:
         optimize = Optimizer(unchanged, reference_feeds(source), decoder.output_names)
@@ -60,7 +60,7 @@ def write_graphs(source: TorchPredictor, validation: Validation | None, staging:
     smaller = ir.load(exact)
     quantize_tables(smaller)
     shrink_kernels(smaller)
-    with _converting(model):
+    with converting(model):
         int8 = save_draft(backend.quantize(save_beside(smaller, exact), model, sample), drafts)
     if validation is not None:
         int8, record["validation"] = _validated(exact, int8, validation, model)
@@ -74,7 +74,7 @@ def _validated(exact: Path, int8: Path, validation: Validation, model: Any) -> t
     expected = validation.outputs(exact)
     validation.judge(exact).calibrate(expected, validation.examples.gold)
     if is_convolutional(ir.load(exact)):
-        with _converting(model):
+        with converting(model):
             whole = calibrated(exact, validation.feeds(ROWS_CALIBRATED))
         if validation.allows(lost := validation.points_lost(expected, whole)):
             return whole, {"rows": len(expected), "points_lost": lost, "calibrated": True}
@@ -82,7 +82,7 @@ def _validated(exact: Path, int8: Path, validation: Validation, model: Any) -> t
 
 
 @contextmanager
-def _converting(model: Any) -> Iterator[None]:
+def converting(model: Any) -> Iterator[None]:
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield

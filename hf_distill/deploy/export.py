@@ -13,7 +13,7 @@ from torch import nn
 
 from hf_distill import sentences
 from hf_distill.console import quiet_libraries
-from hf_distill.deploy.convert import write_graphs
+from hf_distill.deploy import convert, generation
 from hf_distill.deploy.validation import Examples, read_validation
 from hf_distill.deploy.verify import verify
 from hf_distill.errors import DistillError, listed
@@ -78,7 +78,8 @@ def export_onnx(
             source.decoder.keep_tuning(read_manifest(Path(model))["serving"])
         pristine = copy.deepcopy(source.processor)  # one that has been used saves its last truncation
         manifest, definition = read_manifest(folder), source.task.definition(pristine)
-        validation = read_validation(source, validation_texts, validation_labels)
+        write_graphs: Any = generation.write_graphs if source.task.generates else convert.write_graphs
+        validation = None if source.task.generates else read_validation(source, validation_texts, validation_labels)
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
             staging = Path(temporary)
@@ -88,7 +89,7 @@ def export_onnx(
                 (staging / TOKENIZER_FILE).write_text(definition, encoding="utf-8")
                 serving["tokenizer"] = TOKENIZER_FILE
             write_manifest(staging, {"serving": serving})
-            verify(staging, source)
+            (generation.verify if source.task.generates else verify)(staging, source)
             # tokenizer_config.json can override tokenizer.json, and only then does serving need a file of its own.
             if not elsewhere and _same_tokenizer(staging / TOKENIZER_FILE, folder / "tokenizer.json"):
                 (staging / TOKENIZER_FILE).unlink()
@@ -190,7 +191,7 @@ def _same_tokenizer(first: Path, second: Path) -> bool:
 
 def _source_fingerprint(folder: Path) -> str:
     digest = xxhash.xxh3_128()
-    patterns = ("config.json", *WEIGHT_FILES, *sentences.FILES)
+    patterns = ("config.json", "generation_config.json", "chat_template.jinja", *WEIGHT_FILES, *sentences.FILES)
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with path.open("rb") as file:
             while chunk := file.read(1 << 24):

@@ -30,10 +30,9 @@ def is_feature(name: str) -> bool:
     return name.partition(".")[0] in (HIDDEN, MODULE, *PROJECTIONS)
 
 
-def depth(model: Any) -> int:
-    """The last index of a model's `hidden_states`: its layers, or a CNN's stages. 0 for a plain module."""
-    config = getattr(model, "config", None)
-    return len(getattr(config, "depths", ())) or getattr(config, "num_hidden_layers", 0)
+def states_field(outputs: Any) -> str:
+    """Of an encoder-decoder, the decoder's are the ones that are mapped."""
+    return f"decoder_{HIDDEN}" if hasattr(outputs, f"decoder_{HIDDEN}") else HIDDEN
 
 
 class Capture:
@@ -62,9 +61,9 @@ class Capture:
         self.seen.setdefault((name, output.device), feature.clone())
 
     def features(self, outputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        device = next(value.device for value in outputs.values() if isinstance(value, Tensor))
-        found = {name: value for (name, place), value in self.seen.items() if place == device}
-        found |= {feature_name(layer): state for layer, state in enumerate(outputs.get(HIDDEN) or ())}
+        device = next((value.device for value in outputs.values() if isinstance(value, Tensor)), None)
+        found = {name: value for (name, place), value in self.seen.items() if device in (None, place)}
+        found |= {feature_name(layer): state for layer, state in enumerate(outputs.get(states_field(outputs)) or ())}
         if missing := [name for name in self.names if name not in found]:
             raise DistillError(
                 f"The {self.role} did not compute {listed(missing)}. Map a layer that it has, or a module that its "

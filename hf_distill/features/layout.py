@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
@@ -25,14 +24,14 @@ def side_by_side(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
     return ours, theirs
 
 
-def check_tokens(features: Mapping[str, Tensor], inputs: Mapping[str, Any], role: str) -> None:
+def check_tokens(features: Mapping[str, Tensor], tokens: Tensor | None, role: str) -> None:
     """A text model's feature has one vector for each token, or one for each example."""
-    if (ids := inputs.get("input_ids")) is None:
+    if tokens is None:
         return
     for name, feature in features.items():
-        if feature.shape[:-1] not in (ids.shape, ids.shape[:1]):
+        if feature.shape[:-1] not in (tokens.shape, tokens.shape[:1]):
             raise DistillError(
-                f"The {role}'s {name} has shape {tuple(feature.shape)} for tokens of shape {tuple(ids.shape)}. "
+                f"The {role}'s {name} has shape {tuple(feature.shape)} for tokens of shape {tuple(tokens.shape)}. "
                 "Map a module that gives a vector for each token (batch first), or one for each example."
             )
 

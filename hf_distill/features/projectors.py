@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_distill.features.capture import HIDDEN, Capture, feature_name
+from hf_distill.features.capture import Capture, feature_name, states_field
 from hf_distill.models import as_outputs
 from hf_distill.parsing import Feature
 
@@ -66,7 +66,8 @@ class Projectors(nn.Module):
                 as_outputs(returned),
                 getattr(_host(module), ATTRIBUTE, self),
             )  # DataParallel has copies
-            outputs[HIDDEN] = (*(outputs.get(HIDDEN) or ()), *projectors(outputs))
+            field = states_field(outputs)
+            outputs[field] = (*(outputs.get(field) or ()), *projectors(outputs))
             return outputs
 
         with self.capture.recording(), student.register_forward_hook(append):
@@ -74,8 +75,8 @@ class Projectors(nn.Module):
 
     def take(self, outputs: Any) -> tuple[dict[str, Tensor], Sequence[Tensor]]:
         """The features by name and the projections, leaving `outputs` as the student alone would have returned them."""
-        names, states = self.capture.names, outputs[HIDDEN]
-        outputs[HIDDEN], added = states[: -len(names) - len(self.maps)], states[-len(names) - len(self.maps) :]
+        names, states = self.capture.names, outputs[field := states_field(outputs)]
+        outputs[field], added = states[: -len(names) - len(self.maps)], states[-len(names) - len(self.maps) :]
         return dict(zip(names, added)), added[len(names) :]
 
 

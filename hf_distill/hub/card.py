@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from hf_distill.atomic import write_text
-from hf_distill.results import result_rows
+from hf_distill.results import OTHER_TOKENIZER, result_rows
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks import task_named
 
@@ -45,10 +45,12 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
     depth = f"{student['layers']}-layer " if student["layers"] else "bag-of-n-grams " if is_ngrams else ""
     source = f"distilled from {taught_by}" if taught_by else "trained on labels alone"
     start = f" It started from {_describe(student)}." if student["name"] else ""
-    yield f"A {depth}{run['task'].replace('-', ' ')} model, {source}.{start}"
+    yield f"A {depth}{run['task'].replace('-lm', ' language').replace('-', ' ')} model, {source}.{start}"
     yield from map(_escape, run.get("notes", ()))
     if hypotheses := next((each["hypotheses"] for each in teachers if "hypotheses" in each), None):
         yield f"The teacher was zero-shot, with the hypotheses: {'; '.join(map(_escape, hypotheses))}"
+    if run.get("other_tokenizer"):
+        yield OTHER_TOKENIZER
     if run["classes"]:
         yield f"Classes: {', '.join(map(_escape, run['classes']))}."
 

@@ -13,8 +13,9 @@ import xxhash
 
 from hf_distill import __version__
 from hf_distill.arguments import DistillationArguments
+from hf_distill.depths import can_cut, depth
 from hf_distill.errors import DistillError
-from hf_distill.models import hub_origin
+from hf_distill.models import fingerprint, hub_origin
 from hf_distill.ngrams import NgramsForSequenceClassification
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks.base import Task
@@ -22,7 +23,8 @@ from hf_distill.tasks.base import Task
 LOSS_SETTINGS = ("temperature", "alpha", "hidden_weight", "layer_map", "class_weights", "label_smoothing_factor")
 CHOICES = (
     *("soft_loss", "hidden_loss", "losses", "schedule", "balance_losses", "augment_images"),
-    *("teacher_ema", "soft_label_column", "teacher_text_column"),
+    *("teacher_ema", "soft_label_column", "teacher_text_column", "jsd_beta"),
+    *("on_policy", "teacher_completions", "sampling_temperature", "max_new_tokens", "teacher_dtype"),
 )
 """Settings of the loss that are recorded only where they differ from their defaults."""
 TRAINING_SETTINGS = (
@@ -57,17 +59,18 @@ def describe_run(
     return {
         "task": task.name,
         "classes": task.classes(student) or (task.classes(teachers[0][0]) if teachers else None),
-        "student": origin(student)
-        | {"layers": getattr(getattr(student, "config", None), "num_hidden_layers", None)}
-        | is_plain
-        | is_ngrams,
-        "teachers": [origin(model) | {"fingerprint": content, "weight": weight} for model, content, weight in teachers],
+        "student": origin(student) | {"layers": depth(student) if can_cut(student) else None} | is_plain | is_ngrams,
+        "teachers": [describe_teacher(*each) for each in teachers],
         "settings": settings | {"processes": args.world_size},
         "seed": args.seed,
         "steps": state.global_step,
         "validation": _validation_scores(args, state),
         "versions": library_versions(),
     }
+
+
+def describe_teacher(model: Any, content: str | None = None, weight: float = 1.0) -> dict[str, Any]:
+    return origin(model) | {"fingerprint": content or fingerprint(model), "weight": weight}
 
 
 def origin(model: Any) -> dict[str, Any]:

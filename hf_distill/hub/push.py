@@ -24,6 +24,8 @@ STUDENT_FILES = (
     *sentences.FILES,
     "preprocessor_config.json",
     "merges.txt",
+    "generation_config.json",
+    "chat_template.jinja",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

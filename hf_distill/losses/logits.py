@@ -30,14 +30,16 @@ def reverse_kl(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
 
 
 @on_outputs("jsd")
-def jensen_shannon(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """T² times the mean KL from each model to their mixture (Agarwal et al. 2023, arXiv:2306.13649, at β = 0.5).
+def jensen_shannon(student: Tensor, teacher: Tensor, temperature: float, beta: float = 0.5) -> Tensor:
+    """T² times the mean KL from each model to their mixture, with the weight β for the teacher in both (Agarwal et
+    al. 2023, arXiv:2306.13649).
 
-    It is bounded, so it suits a teacher that is sometimes confidently wrong.
+    It is bounded, so it suits a teacher that is sometimes confidently wrong. Near 0 it acts as `kl`, and near 1 as
+    `reverse_kl`.
     """
     ours, theirs = _softened(student, temperature), _softened(teacher, temperature)
-    mixture = torch.logaddexp(ours, theirs) - math.log(2)
-    return temperature**2 * (divergence(ours, mixture) + divergence(theirs, mixture)) / 2
+    mixture = torch.logaddexp(ours + math.log(1 - beta), theirs + math.log(beta))
+    return temperature**2 * ((1 - beta) * divergence(ours, mixture) + beta * divergence(theirs, mixture))
 
 
 @on_outputs("mse")
@@ -128,4 +130,4 @@ def divergence(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _softened(logits: Tensor, temperature: float) -> Tensor:
-    return (logits.float() / temperature).log_softmax(-1)
+    return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)

@@ -40,7 +40,7 @@ FEATURE_LOSSES: dict[str, FeatureLoss] = {}
 
 
 def on_outputs(name: str, same_shape: bool = True) -> Callable[[Function], Function]:
-    """After both models' outputs, the function may take `temperature`, `labels` and the `mask` of what is scored."""
+    """After both models' outputs, the function may take `temperature`, `beta`, `labels` and the scored `mask`."""
 
     def register(function: Function) -> Function:
         OUTPUT_LOSSES[name] = Loss(function, same_shape=same_shape)

@@ -1,6 +1,7 @@
 """A model under comparison, in PyTorch or as served: its answers and what they cost."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from hf_distill.judging import Judge
 from hf_distill.serving.decoders import Decoder
 from hf_distill.serving.model import Model
 from hf_distill.serving.predictor import Predictor
-from hf_distill.serving.timing import graph_megabytes, time_calls
+from hf_distill.serving.timing import graph_megabytes, time_calls, writing_speed
 from hf_distill.tasks.base import Task
 
 NAMES = {
@@ -30,7 +31,7 @@ NAMES = {
 ASSISTANT = "assistant_"
 """With its number of layers, the key and the folder of a cascade's step."""
 BATCH_SIZE = 32
-TIMED_TEXTS = 100
+TIMED_TEXTS, TIMED_WRITINGS = 100, 10
 FEWEST_BULK_TEXTS, MOST_BULK_TEXTS = 8, 128
 SECONDS_TIMED = 3
 
@@ -59,11 +60,16 @@ class Contender:
     def costs(self, texts: Sequence[Any]) -> dict[str, float]:
         with added_memory() as peak:
             predictor = self.load()
-            predictor.outputs(texts[:BATCH_SIZE], BATCH_SIZE)
-        alone = time_calls(predictor.outputs, texts, 1, TIMED_TEXTS, SECONDS_TIMED)
+            is_writing = predictor.decoder.generates
+            predictor.timed(texts[: FEWEST_BULK_TEXTS if is_writing else BATCH_SIZE], BATCH_SIZE)
+        calls = TIMED_WRITINGS if is_writing else TIMED_TEXTS
+        alone = time_calls(predictor.timed, texts, 1, calls, math.inf if is_writing else SECONDS_TIMED)
         # A large model on long texts would take minutes over the most.
         count = int(np.clip(SECONDS_TIMED / 2 * alone.texts_per_second, FEWEST_BULK_TEXTS, MOST_BULK_TEXTS))
-        bulk = time_calls(partial(predictor.outputs, batch_size=BATCH_SIZE), texts, count, 3, SECONDS_TIMED / 2)
+        bulk = time_calls(partial(predictor.timed, batch_size=BATCH_SIZE), texts, count, 3, SECONDS_TIMED / 2)
+        speed = {}
+        if is_writing:  # on the same texts
+            speed = writing_speed(time_calls(partial(predictor.timed, new_tokens=1), texts, 1, calls), alone)
         return {
             "parameters": self.parameters,
             "size_mb": self.size_mb,
@@ -71,6 +77,7 @@ class Contender:
             "p50_ms": alone.p50_ms,
             "p95_ms": alone.p95_ms,
             "texts_per_second": bulk.texts_per_second,
+            **speed,
         }
 
 

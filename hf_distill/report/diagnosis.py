@@ -44,7 +44,8 @@ def overfitted_teacher(report: Report) -> Finding:
 
 def student_too_small(report: Report) -> Finding:
     fit = report["training_rows"]
-    if not fit or fit["student_agreement"] is None or fit["student_agreement"] >= 0.9:
+    writes = "tokens_per_second" in model(report, "int8")  # a text can go on in many good ways
+    if not fit or fit["student_agreement"] is None or fit["student_agreement"] >= (0.5 if writes else 0.9):
         return None
     return (
         f"Even on its training rows, the student agrees with the teacher on only {fit['student_agreement']:.1%}.",

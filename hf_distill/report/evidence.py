@@ -140,6 +140,7 @@ class Evidence:
         differences = paired_differences(
             self.task.scores, model, reference, self.task.right_and_wrong(np.vstack([model, reference]))
         )
+        differences.sort(key=lambda each: each["metric"] != self.task.main_metric)
         return differences if self.has_labels else [differences[0] | {"metric": self.measure}]
 
     def _by_class(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_distill.results import measure_name, reference_model
+from hf_distill.serving.timing import TIMED_TOKENS
 
 Report = Mapping[str, Any]
 
@@ -63,6 +64,12 @@ def notes(report: Report, teacher_may_know_test: bool) -> list[str]:
         for before, key in report["cascade"]
         if (change := difference(report, key, before))
     ]
+    if "tokens_per_second" in (int8 := model(report, "int8")):
+        reference = reference_model(report["models"])
+        sentences.append(
+            f"The int8 student writes {int8['tokens_per_second']:,.0f} tokens a second, and {_reference_name(report)} "
+            f"{reference['tokens_per_second']:,.0f}. Each timed call writes {TIMED_TOKENS} tokens."
+        )
     sentences.append(
         f"Scores are in percent, on {report['scored_rows']:,} test rows; agreement is with "
         f"{_reference_name(report)}. Latency is for one row, preprocessing included, on {report['threads']} "

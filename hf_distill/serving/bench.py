@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_distill.errors import DistillError
 from hf_distill.serving.predictor import Predictor
-from hf_distill.serving.timing import graph_megabytes, time_calls
+from hf_distill.serving.timing import COSTS, graph_megabytes, time_calls, writing_speed
 from hf_distill.texts import Text, parts
 
 HEADINGS = ["Model", "Size (MB)", "Threads", "Tokens", "Batch", "p50 (ms)", "p95 (ms)", "p99 (ms)", "Texts/s"]
@@ -27,19 +27,24 @@ def bench_rows(
     batch_sizes: Sequence[int],
     calls: int,
     provider: str,
-) -> Iterator[list[str]]:
-    """One row under `HEADINGS` for each combination.
+) -> Iterator[dict[str, str]]:
+    """The figures of each combination, by their headings.
 
     `read` gives the user's inputs of a kind, if there are any. They keep their own lengths unless some are given.
     """
     for file, count in product(files, threads):
         predictor = Predictor.from_pretrained(model, quantized=file == "int8", threads=count, provider=provider)
         for batch, size in product(_inputs(predictor, read(predictor.decoder.reads), lengths), batch_sizes):
-            timing = time_calls(partial(predictor, batch_size=size), batch, size, calls, SECONDS_FOR_EACH_ROW)
+            run = partial(predictor.timed if predictor.decoder.generates else predictor, batch_size=size)
+            timing = time_calls(run, batch, size, calls, SECONDS_FOR_EACH_ROW)
             tokens = _mean_tokens(predictor, batch[:TEXTS_RESIZED])
             setting = [file, f"{graph_megabytes(predictor.path):.1f}", str(count or "all"), tokens, str(size)]
             latencies = [f"{value:.2f}" for value in (timing.p50_ms, timing.p95_ms, timing.p99_ms)]
-            yield [*setting, *latencies, f"{timing.texts_per_second:.0f}"]
+            row = dict(zip(HEADINGS, [*setting, *latencies, f"{timing.texts_per_second:.0f}"]))
+            if predictor.decoder.generates:
+                first = time_calls(partial(run, new_tokens=1), batch, size, calls, SECONDS_FOR_EACH_ROW / 3)
+                row |= {COSTS[key][0]: f"{each:.1f}" for key, each in writing_speed(first, timing, size).items()}
+            yield row
 
 
 def _inputs(predictor: Predictor, texts: Sequence[Any] | None, lengths: Sequence[int] | None) -> list[list[Any]]:

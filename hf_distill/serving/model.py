@@ -8,9 +8,11 @@ from typing import Any
 
 from hf_distill.errors import DistillError
 from hf_distill.serving.batching import length_batches
-from hf_distill.serving.decoders.base import Array, Decoder
+from hf_distill.serving.decoders.base import Array, Decoder, Run
 from hf_distill.serving.providers import CPU
 from hf_distill.serving.runner import Runner
+from hf_distill.serving.sequences import Sampling
+from hf_distill.serving.timing import TIMED_TOKENS
 
 Feed = Callable[[list[int]], Mapping[str, Array]]
 
@@ -21,9 +23,23 @@ class Model(ABC):
 
     def outputs(self, inputs: Sequence[Any], batch_size: int = 32) -> Any:
         """The raw output for each input, in order. Up to `batch_size` rows of similar length share a batch."""
+        return self.decoder.outputs(inputs, self._in_batches(batch_size))
+
+    def write(self, inputs: Sequence[Any], sampling: Sampling, batch_size: int = 32) -> Any:
+        """What a model that generates goes on with, from each input."""
+        decoder: Any = self.decoder
+        return decoder.write(inputs, sampling, self._in_batches(batch_size))
+
+    def timed(self, inputs: Sequence[Any], batch_size: int = 32, new_tokens: int = TIMED_TOKENS) -> Any:
+        """The work that its latency stands for."""
+        if self.decoder.generates:
+            return self.write(inputs, Sampling(new_tokens, never_stops=True), batch_size)
+        return self.outputs(inputs, batch_size)
+
+    def _in_batches(self, batch_size: int) -> Run:
         if batch_size < 1:
             raise DistillError(f"batch_size is {batch_size}. Use 1 or more.")
-        return self.decoder.outputs(inputs, partial(self._run_rows, batch_size=batch_size))
+        return partial(self._run_rows, batch_size=batch_size)
 
     def _run_rows(self, rows: Sequence[Any], batch_size: int) -> list[Array]:
         feeder = self.decoder.feeder
@@ -44,7 +60,7 @@ class Model(ABC):
 class OnnxModel(Model):
     def __init__(self, decoder: Decoder, path: Path, threads: int | None, provider: str = CPU) -> None:
         self.decoder, self.path = decoder, path
-        self.runner = Runner(path, provider, threads, decoder.output_names)
+        self.runner = Runner(path, provider, threads, decoder.on_session)
         self.session, self.tokens_in_a_batch = self.runner.session, self.runner.tokens_in_a_batch
 
     def run(self, batches: Sequence[Any], feed: Feed, tokens: int) -> list[Sequence[Array]]:

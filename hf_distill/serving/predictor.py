@@ -1,7 +1,6 @@
 """An input in, an answer out, on ONNX Runtime."""
 
 import os
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,13 @@ class Predictor(OnnxModel):
         super().__init__(decoder, path, threads, provider)
         self.labels = decoder.labels
         if provider != CPU:
-            feed = decoder.feeder.feed(decoder.feeder.encode(decoder.samples()))
-            check_no_fallback(path, provider, self.runner.inputs(feed))
+            check_no_fallback(path, provider, self._sample_run)
+
+    def _sample_run(self, session: Any) -> None:
+        def run(rows: Any) -> list[Any]:
+            return list(self.decoder.by_row(self.decoder.on_session(session, self.decoder.feeder.feed(rows)), rows))
+
+        self.decoder.respond([self.decoder.accept(self.decoder.samples()[0])], run, "best")
 
     @classmethod
     def from_pretrained(
@@ -55,11 +59,11 @@ class Predictor(OnnxModel):
         """
         if top_k not in ("best", None) and not (isinstance(top_k, int) and top_k > 0):
             raise DistillError(f"top_k is {top_k!r}. Use a number of 1 or more, or None for all classes.")
-        decoder, alone = self.decoder, isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
+        decoder, alone = self.decoder, self.decoder.is_one_input(inputs)
         accepted = list(map(decoder.accept, [inputs] if alone else inputs))
         if not accepted:
             return []
-        answers = decoder.answers(accepted, self.outputs(accepted, batch_size), top_k, **options)
+        answers = decoder.respond(accepted, self._in_batches(batch_size), top_k, **options)
         return decoder.alone(answers, top_k) if alone else answers
 
 

@@ -1,7 +1,7 @@
 """Running on an ONNX Runtime provider, and being sure that it is the one doing the work."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -45,11 +45,11 @@ def open_session(path: Path, provider: str, threads: int | None, profile: Path |
         raise DistillError(f"{provider} cannot load {path}: {first_line(error)} {advice}") from error
 
 
-def check_no_fallback(path: Path, provider: str, feed: Mapping[str, Any]) -> None:
+def check_no_fallback(path: Path, provider: str, run: Callable[[Any], None]) -> None:
     """ONNX Runtime gives the CPU whatever a provider cannot run, silently. A profile of one run shows who did what."""
     with TemporaryDirectory() as folder:
         session = open_session(path, provider, None, Path(folder, "profile"))
-        session.run(None, feed)
+        run(session)
         events = json.loads(Path(session.end_profiling()).read_bytes())
     nodes = [event["args"] for event in events if "provider" in event.get("args", {})]
     on_cpu = {n["op_name"] for n in nodes if n["provider"] == CPU and any(op in n["op_name"] for op in HEAVY_OPERATORS)}

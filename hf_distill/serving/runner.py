@@ -18,10 +18,11 @@ TOKENS_FOR_EACH_WORKER = 1024
 
 
 class Runner:
-    def __init__(self, path: Path, provider: str, threads: int | None, output_names: Sequence[str]) -> None:
+    def __init__(self, path: Path, provider: str, threads: int | None, run_batch: Callable[[Any, Any], Any]) -> None:
+        """`run_batch` takes a session and a feed."""
         self.path, self._loaded = path.absolute(), _identity(path)
         self.session = open_session(path, provider, threads)
-        self.input_names, self.output_names = [each.name for each in self.session.get_inputs()], list(output_names)
+        self.run_batch = run_batch
         self.workers = (threads or _cores()) if provider == CPU else 1
         self.tokens_in_a_batch = TOKENS_ON_A_CPU if provider == CPU else TOKENS_ON_A_GPU
 
@@ -29,7 +30,7 @@ class Runner:
         """The outputs of each batch. `tokens` is the size of them all."""
 
         def on(session: Any) -> Callable[[Any], Any]:
-            return lambda batch: session.run(self.output_names, self.inputs(feed(batch)))
+            return lambda batch: self.run_batch(session, feed(batch))
 
         in_bulk = 1 < self.workers <= min(len(batches), tokens // TOKENS_FOR_EACH_WORKER)
         if in_bulk and self._single_threaded is not None:
@@ -37,9 +38,6 @@ class Runner:
             with suppress(RuntimeError), ThreadPoolExecutor(self.workers) as pool:
                 return list(pool.map(on(self._single_threaded), batches))
         return list(map(on(self.session), batches))
-
-    def inputs(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: feed[name] for name in self.input_names}
 
     @cached_property
     def _single_threaded(self) -> Any:

@@ -13,6 +13,19 @@ import numpy as np
 from hf_distill.serving.manifest import WEIGHTS_SUFFIX
 
 WARM_UP_CALLS = 5
+TIMED_TOKENS = 16
+"""What a model that generates writes in one timed call."""
+# key: (heading, format, whether the short table has it)
+COSTS = {
+    "parameters": ("Parameters", ",d", False),
+    "size_mb": ("Size (MB)", ".1f", True),
+    "peak_memory_mb": ("Peak memory (MB)", ".0f", False),
+    "p50_ms": ("p50 (ms)", ".2f", True),
+    "p95_ms": ("p95 (ms)", ".2f", True),
+    "texts_per_second": ("Texts/s", ",.0f", False),
+    "first_token_ms": ("First token (ms)", ".1f", True),
+    "tokens_per_second": ("Tokens/s", ",.0f", True),
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,15 @@ def time_calls(
     timed = durations(calls, seconds)
     p50, p95, p99 = (np.percentile(timed, [50, 95, 99]) * 1000).tolist()
     return Timing(p50, p95, p99, batch_size * len(timed) / sum(timed))
+
+
+def writing_speed(first_token: Timing, whole: Timing, batch_size: int = 1) -> dict[str, float]:
+    """From the timings of one new token and of `TIMED_TOKENS`. The rate is that of the tokens after the first."""
+    later_ms = max(whole.p50_ms - first_token.p50_ms, whole.p50_ms / TIMED_TOKENS)
+    return {
+        "first_token_ms": first_token.p50_ms,
+        "tokens_per_second": batch_size * 1000 * (TIMED_TOKENS - 1) / later_ms,
+    }
 
 
 def graph_megabytes(path: Path) -> float:

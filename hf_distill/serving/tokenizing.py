@@ -61,3 +61,29 @@ class Tokens:
             if self.settings["segment_ids"]:
                 segments[index, real] = row.type_ids
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": segments}
+
+
+class Vocabulary:
+    """Whole texts to ids, and back."""
+
+    def __init__(self, definition: str) -> None:
+        tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
+        if hasattr(tokenizer, "compile"):
+            tokenizer.padding = tokenizer.truncation = None
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        self._tokenizer, self._pieces = tokenizer, dict[int, str]()
+
+    def ids(self, text: str, special: bool = True) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+
+    def text(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
+
+    def piece(self, token: int) -> str:
+        """One token as it is spelt, even a special one."""
+        if token not in self._pieces:
+            self._pieces[token] = self._tokenizer.decode([token], skip_special_tokens=False)
+        return self._pieces[token]

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
+from hf_distill.depths import can_cut, depth, depth_setting, layer_stacks
 from hf_distill.errors import DistillError
 from hf_distill.heads import Head
 from hf_distill.models import ModelSource
@@ -16,11 +16,14 @@ from hf_distill.students.narrow import narrow_config, narrowed
 from hf_distill.tasks import task_of
 from hf_distill.tasks.base import Task
 
+DROPOUT = re.compile("dropout|pdrop")
+
 
 def make_student(
     teacher: ModelSource,
     num_layers: int | None = None,
     *,
+    num_encoder_layers: int | None = None,
     hidden_size: int | None = None,
     num_heads: int | None = None,
     intermediate_size: int | None = None,
@@ -32,6 +35,8 @@ def make_student(
     Args:
         teacher: A model, a Hub id or a folder.
         num_layers: The layers to keep, spread evenly from the first to the last, which the head reads. Default: all.
+            Of an encoder-decoder these are the decoder's.
+        num_encoder_layers: The same for its encoder.
         hidden_size: A smaller width, onto which the weights are projected.
         num_heads: Default: as many of the teacher's heads as fit that width.
         intermediate_size: The feed-forward layer's width. Default: in the teacher's ratio to the width.
@@ -40,58 +45,69 @@ def make_student(
     """
     task = task_of([Head.of(teacher)], role="teacher")
     model = task.load(teacher)
-    num_layers = getattr(getattr(model, "config", None), "num_hidden_layers", 1) if num_layers is None else num_layers
-    check_depth(num_layers, model)
-    student = _with_layers(model, _spread(num_layers, _layer_kinds(model.config)), task, dropout)
+    num_layers = depth(model) if num_layers is None else num_layers
+    check_depth(num_layers, model, num_encoder_layers)
+    kept, of_encoder = _spread(num_layers, _layer_kinds(model)), None
+    if model.config.is_encoder_decoder:
+        layers = model.config.num_hidden_layers
+        of_encoder = _spread(num_encoder_layers or layers, [None] * layers)
+    student = _with_layers(model, kept, of_encoder, task, dropout)
     if (hidden_size, num_heads, intermediate_size) != (None, None, None):
         student = narrowed(student, narrow_config(student, hidden_size, num_heads, intermediate_size), task, sample)
     return student.train(model.training)
 
 
-def _with_layers(model: Any, kept: Sequence[int], task: Task, dropout: float | None) -> Any:
+def _with_layers(
+    model: Any, kept: Sequence[int], of_encoder: Sequence[int] | None, task: Task, dropout: float | None
+) -> Any:
     config = copy.deepcopy(model.config)
-    config.num_hidden_layers = len(kept)
-    config.dtype = torch.float32
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[: len(kept)]
+    config.update({name: values[: len(kept)] for name, values in _by_layer(model).items()})
+    config.update({depth_setting(config): len(kept), "dtype": torch.float32})
+    if of_encoder is not None:
+        config.update(
+            {name: len(of_encoder) for name in ("num_hidden_layers", "encoder_layers") if hasattr(config, name)}
+        )
     if dropout is not None:
-        rates = [name for name, value in config.to_dict().items() if "dropout" in name and isinstance(value, float)]
+        rates = [name for name, value in config.to_dict().items() if DROPOUT.search(name) and isinstance(value, float)]
         config.update(dict.fromkeys(rates, float(dropout)))
     with torch.random.fork_rng(devices=[]):
         student = task.rebuild(model, config)
 
-    stacks = [
-        re.escape(name)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers and HEAD not in name
-    ]
-    in_a_layer = re.compile(rf"^({'|'.join(stacks)})\.(\d+)\.")
+    stacks = {
+        name: of_encoder if of_encoder and "encoder" in name.split(".") else kept
+        for name in layer_stacks(model)
+        if HEAD not in name
+    }
+    in_a_layer = re.compile(rf"^({'|'.join(map(re.escape, stacks))})\.(\d+)\.")
     weights = model.state_dict()
-    sources = {name: in_a_layer.sub(lambda m: f"{m[1]}.{kept[int(m[2])]}.", name) for name in student.state_dict()}
+    sources = {n: in_a_layer.sub(lambda m: f"{m[1]}.{stacks[m[1]][int(m[2])]}.", n) for n in student.state_dict()}
     student.load_state_dict({name: weights[source] for name, source in sources.items()})
     return student
 
 
-def can_cut(model: Any) -> bool:
-    config = getattr(model, "config", None)
-    return hasattr(config, "num_hidden_layers") and not hasattr(config, "depths")
-
-
-def check_depth(num_layers: int, model: Any) -> None:
+def check_depth(num_layers: int, model: Any, num_encoder_layers: int | None = None) -> None:
     if not can_cut(model):
         raise DistillError(f"A {type(model).__name__} is no stack of like layers to cut from. Name a smaller student.")
-    config = model.config
-    if not isinstance(num_layers, int) or not 1 <= num_layers <= config.num_hidden_layers:
-        raise DistillError(
-            f"Cannot cut {num_layers!r} layers from a model that has {config.num_hidden_layers}. "
-            f"Ask for 1 to {config.num_hidden_layers}."
-        )
+    asked = [(num_layers, depth(model))]
+    if num_encoder_layers is not None:
+        if not model.config.is_encoder_decoder:
+            raise DistillError(f"A {type(model).__name__} has one stack of layers. Ask for no encoder layers apart.")
+        asked.append((num_encoder_layers, model.config.num_hidden_layers))
+    for count, most in asked:
+        if not isinstance(count, int) or not 1 <= count <= most:
+            raise DistillError(f"Cannot cut {count!r} layers from a model that has {most}. Ask for 1 to {most}.")
 
 
-def _layer_kinds(config: Any) -> Sequence[object]:
-    """ModernBERT alternates global and local attention by position, so a layer can only take a place of its kind."""
-    period = getattr(config, "global_attn_every_n_layers", 1)
-    return getattr(config, "layer_types", None) or [layer % period == 0 for layer in range(config.num_hidden_layers)]
+def _by_layer(model: Any) -> dict[str, list[Any]]:
+    """The settings that have a value for each layer."""
+    lists = {name: values for name, values in model.config.to_dict().items() if isinstance(values, list)}
+    return {name: values for name, values in lists.items() if "layer" in name and len(values) == depth(model)}
+
+
+def _layer_kinds(model: Any) -> Sequence[object]:
+    """Some models alternate global and local attention by position, so a layer can only take a place of its kind."""
+    period = getattr(model.config, "global_attn_every_n_layers", 1)
+    return list(zip([layer % period == 0 for layer in range(depth(model))], *_by_layer(model).values()))
 
 
 def _spread(count: int, kinds: Sequence[object]) -> list[int]:

@@ -9,6 +9,7 @@ from hf_distill.errors import DistillError, listed
 from hf_distill.heads import Head
 from hf_distill.tasks.base import Task
 from hf_distill.tasks.base.training import Example
+from hf_distill.tasks.causal_lm import CausalLM
 from hf_distill.tasks.embeddings import Embeddings
 from hf_distill.tasks.image_classification import ImageClassification
 from hf_distill.tasks.masked_lm import MaskedLM
@@ -16,20 +17,21 @@ from hf_distill.tasks.multi_label import MultiLabel
 from hf_distill.tasks.question_answering import QuestionAnswering
 from hf_distill.tasks.regression import Regression
 from hf_distill.tasks.reranking import Reranking
+from hf_distill.tasks.seq2seq import Seq2Seq
 from hf_distill.tasks.text_classification import TextClassification
 from hf_distill.tasks.token_classification import TokenClassification
 
 # Where several would do, the first is taken.
 KINDS = (
     *(TextClassification, TokenClassification, MultiLabel, QuestionAnswering, Reranking, Regression),
-    *(ImageClassification, Embeddings, MaskedLM),
+    *(ImageClassification, Embeddings, MaskedLM, CausalLM, Seq2Seq),
 )
 TASKS: dict[str, Task] = {kind.name: kind() for kind in KINDS}
 
 
 def task_named(name: str) -> Task:
     if name not in TASKS:
-        raise DistillError(f"There is no task {name!r}. Use one of {listed(TASKS)}.")
+        raise DistillError(f"There is no task {name!r}. Use one of {listed(TASKS, most=20)}.")
     return TASKS[name]
 
 
@@ -44,7 +46,9 @@ def task_of(heads: Sequence[Head], example: Example | None = None, role: str = "
     """The task that these models are built for. Among several, an example of the data decides."""
     fitting = [task for task in TASKS.values() if task.fits(heads[0])]
     if not fitting:
-        raise DistillError(f"The {role} is {heads[0]}, and hf_distill has no task for it. It does {listed(TASKS)}.")
+        raise DistillError(
+            f"The {role} is {heads[0]}, and hf_distill has no task for it. It does {listed(TASKS, most=20)}."
+        )
     fitting = [task for task in fitting if all(map(task.fits, heads))] or fitting
     example = example or {}
     told = [task for task in fitting if example.keys() & task.telling_keys]
@@ -56,6 +60,7 @@ def task_for_data(head: Head, tables: Sequence[Table], named: Named) -> Task:
     fitting = [task for task in TASKS.values() if task.fits(head)]
     trained_for = [task for task in fitting if not task.learns_without_labels]
     pretrained_on = [task for task in fitting if task.learns_without_labels]
+    generating = [task for task in fitting if task.generates]
     others = [
         task for task in TASKS.values() if not task.learns_without_labels and head.main_input in (None, task.main_input)
     ]
@@ -64,6 +69,7 @@ def task_for_data(head: Head, tables: Sequence[Table], named: Named) -> Task:
         (trained_for + pretrained_on, lambda task: _columns_read(task, tables, named, labelled=True)),
         (trained_for, lambda task: _columns_read(task, tables, named, labelled=False) or len(trained_for) == 1),
         (others[:1] * has_class_column, lambda task: _columns_read(task, tables, named, labelled=True)),
+        (generating, lambda task: not named.label and _columns_read(task, tables, named, labelled=False)),
         (others, lambda task: _columns_read(task, tables, named, labelled=True)),
         (pretrained_on, lambda _: _columns_read(others[0], tables, named, labelled=False)),
     ]
@@ -71,7 +77,7 @@ def task_for_data(head: Head, tables: Sequence[Table], named: Named) -> Task:
         # A question with its context, say, explains more of a table than a text alone.
         if tasks and read(best := max(tasks, key=read)):
             return best
-    return (trained_for or others)[0]
+    return (trained_for or generating * (not has_class_column) or others)[0]
 
 
 def _columns_read(task: Task, tables: Sequence[Table], named: Named, labelled: bool) -> int:

@@ -181,7 +181,7 @@ class MaskedLM(Task):
 
     def show(self, label: Any, value: Any, decoder: Any) -> str:
         return ", ".join(
-            decoder.spell([token]).strip() for token in (label[0] if isinstance(label[0], tuple) else label)
+            decoder.vocabulary.piece(token).strip() for token in (label[0] if isinstance(label[0], tuple) else label)
         )
 
 

@@ -1,6 +1,8 @@
 """A teacher that answers in the student's terms: its order of classes, and its tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ class AdaptedTeacher(Teacher):
     view: View
     input_names: frozenset[str] | None
     class_order: list[int] | None
+    expand: Callable[[Tensor, Batch], Any]
 
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
         read = self.input_names and self.input_names | {*self.task.derived_keys}
@@ -29,7 +32,7 @@ class AdaptedTeacher(Teacher):
         by_token = [name for name in names if is_feature(name) and outputs[name].ndim == 3]
         alignment = self.view.alignment(batch, device) if by_token or self.task.outputs_by_token else None
         for name in names & {*self.task.output_names}:
-            outputs[name] = self.task.for_student(name, outputs[name], batch, alignment)
+            outputs[name] = self.task.for_student(name, self.expand(outputs[name], batch), batch, alignment)
         if alignment is not None:
             outputs |= {name: alignment.picked(outputs[name]) for name in by_token} | {ALIGNED: alignment.covered}
         return outputs

@@ -2,11 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from hf_distill.arguments import DistillationArguments
 from hf_distill.classes import are_placeholders, class_order
@@ -24,11 +20,8 @@ from hf_distill.teachers.cache import CachedTeacher
 from hf_distill.teachers.ensemble import Ensemble
 from hf_distill.teachers.live import LiveTeacher
 from hf_distill.teachers.retokenizing import find_text_columns, same_tokens
-from hf_distill.teachers.store import RowStore
-from hf_distill.teachers.stored import StoredTeacher
+from hf_distill.teachers.store import store_opener
 from hf_distill.teachers.views import TEACHER_PREFIX, OtherColumn, OwnPixels, OwnTokens, View, WithSegments
-
-CACHE_FOLDER = "teacher_cache"
 
 
 class Teachers(Ensemble):
@@ -42,25 +35,18 @@ class Teachers(Ensemble):
         examples: Sequence[Example],
         task: Task,
         plan: Any,
-        dtype: torch.dtype,
         shortcuts: bool,
         cached: bool,
-        stored: StoredTeacher | None = None,
+        stored: Any = None,
     ) -> None:
         """`student` is the model and its processor. `plan` has the `args`, and the `temperature` at each step."""
         args = plan.args
-        processors = as_list(processors) if isinstance(processors, list | tuple) else [processors] * len(models)
-        if len(processors) != len(models):
-            raise DistillError(
-                f"teacher_processing_class has {len(processors)} entries for {len(models)} teachers. "
-                "Give one for each, with None for a teacher that is stored with its tokenizer."
-            )
+        processors = processors_of(models, processors)
         weights = [1.0] if stored else shares(args.teacher_weights, len(models))
-        self.models, self.fingerprints = models, list(map(fingerprint, models))
+        self.models, self.fingerprints = list(models), list(map(fingerprint, models))
         self.own_views: list[View] = [stored] if stored else []
         self.caches: list[CachedTeacher] = []
-        cache_folder = Path(args.teacher_cache_dir or Path(args.output_dir or ".", CACHE_FOLDER)).expanduser()
-        open_store = partial(RowStore, cache_folder, max_bytes=int(args.teacher_cache_max_gb * 1e9), in_use=set())
+        open_store = store_opener(args)
 
         # A student that does not name its classes has those of the first teacher that does.
         named = [names for names in map(task.classes, (student[0], *models)) if names and not are_placeholders(names)]
@@ -73,10 +59,12 @@ class Teachers(Ensemble):
                     "The student shares parameters with the teacher, which is frozen. "
                     "Build the student with `make_student` or `copy.deepcopy`."
                 )
-            live = LiveTeacher(model, task, args.device, dtype, shortcuts)
+            live = LiveTeacher(model, task, args, shortcuts)
+            self.models[index] = live.model
             source: Teacher = live
             if cached:
-                source = CachedTeacher(live, self.fingerprints[index], open_store, auto=args.teacher_cache == "auto")
+                content = self.fingerprints[index] + (args.teacher_dtype or "")
+                source = CachedTeacher(live, content, open_store, auto=args.teacher_cache == "auto")
                 self.caches.append(source)
             sides = [
                 (each, task.load_processor(each) if given is None else given) for each, given in (student, teacher)
@@ -87,7 +75,9 @@ class Teachers(Ensemble):
                 self.own_views.append(view)
             class_order(task.classes(student[0]), task.classes(model))
             order = class_order(next(iter(named), None), task.classes(model))
-            members.append(AdaptedTeacher(source, task, view, input_names(model), order))
+            members.append(
+                AdaptedTeacher(source, task, view, input_names(model), order, task.expander(live.model, live.dtype))
+            )
         super().__init__(members, weights, lambda outputs, each: task.mix(outputs, each, plan.temperature))
 
     def columns(self) -> list[str]:
@@ -98,6 +88,16 @@ class Teachers(Ensemble):
 
 def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def processors_of(models: Sequence[Any], given: Any) -> list[Any]:
+    processors = as_list(given) if isinstance(given, list | tuple) else [given] * len(models)
+    if len(processors) != len(models):
+        raise DistillError(
+            f"teacher_processing_class has {len(processors)} entries for {len(models)} teachers. "
+            "Give one for each, with None for a teacher that is stored with its tokenizer."
+        )
+    return processors
 
 
 def shares(given: Sequence[float] | None, count: int) -> list[float]:
@@ -123,9 +123,9 @@ def _view_of_texts(
     args: DistillationArguments,
 ) -> View:
     (model, tokenizer), student_tokenizer = teacher, student[1]
-    if tokenizer is None or student_tokenizer is None or task.shares_tokens:
+    if tokenizer is None or student_tokenizer is None or (task.shares_tokens and not task.generates):
         _check_vocabulary_sizes(student[0], model)
-    if student_tokenizer is None:
+    if student_tokenizer is None or task.generates:
         return View()
     # A fast tokenizer remembers its last truncation and saves it, and the student's is saved with the student.
     tokenizer, student_tokenizer = copy.deepcopy((tokenizer, student_tokenizer))

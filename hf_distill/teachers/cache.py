@@ -34,14 +34,16 @@ class CachedTeacher(Teacher):
         self.epochs = self.hits = self.misses = 0
         self.has_room = True
         self.resident = ResidentRows(live.device)
-        self.watch = ChangeWatch(live.model, live.device)
+        self.watch = ChangeWatch(live.model, live.own_device)
+        self.written: dict[frozenset[str], list[bytes]] | None = None
+        """The keys of new rows, while other machines may want those."""
 
     def __call__(self, batch: Batch, names: frozenset[str]) -> dict[str, Tensor]:
         if self.watch.changed():
             return self.live(batch, names)
         padding = _Padding(self.live.task, {name: value.cpu() for name, value in batch.items()})
         keys = padding.row_keys()
-        store = self._store(names)
+        store = self.store(names)
         rows = self.resident.read(names, keys)
         stored = {key: safetensors.torch.load(value) for key, value in store.read(set(keys) - rows.keys()).items()}
         self.hits += len(rows) + len(stored)
@@ -51,6 +53,8 @@ class CachedTeacher(Teacher):
             # Asked again, since from a GPU the first answer may be a step old.
             if self.writing and not self.watch.changed():
                 self.has_room = store.write({key: safetensors.torch.save(row) for key, row in fresh.items()})
+                if self.written is not None:
+                    self.written.setdefault(names, []).extend(fresh)
             stored |= fresh
         rows |= self.resident.move(names, stored, keep=self.writing)
         return {name: padding.restored(name, [rows[key][name] for key in keys]) for name in names}
@@ -60,13 +64,17 @@ class CachedTeacher(Teacher):
         """Whether a row that is computed now is there the next time."""
         return self.writing and self.has_room and not self.watch.changed()
 
+    def take_written(self) -> dict[frozenset[str], list[bytes]]:
+        written, self.written = self.written or {}, None
+        return written
+
     def end_epoch(self) -> None:
         self.epochs += 1
         if self.auto and self.epochs >= 2 and self.misses > self.hits:
             self.writing = False
         self.hits = self.misses = 0
 
-    def _store(self, names: frozenset[str]) -> RowStore:
+    def store(self, names: frozenset[str]) -> RowStore:
         if names not in self.stores:
             identity = repr((FORMAT_VERSION, self.content, self.live.dtype, sorted(names)))
             self.stores[names] = self.open_store(xxhash.xxh3_128_hexdigest(identity.encode()))
@@ -89,7 +97,7 @@ class _Padding:
     def __init__(self, task: Task, batch: Batch) -> None:
         self.task, self.batch = task, batch
         self.tokens = real_tokens(batch) if "input_ids" in batch else None
-        self.outputs = task.output_mask(batch)
+        self.outputs, self.states = task.output_mask(batch), task.state_mask(batch)
 
     def row_keys(self) -> list[bytes]:
         arrays = {name: self.batch[name].numpy() for name in sorted(self.batch)}
@@ -118,4 +126,4 @@ class _Padding:
         return padded.view(*mask.shape, *padded.shape[1:]).float()
 
     def _mask(self, name: str, row: Tensor) -> Tensor | None:
-        return self.outputs if name in self.task.output_names else self.tokens if row.ndim == 2 else None
+        return self.outputs if name in self.task.output_names else self.states if row.ndim == 2 else None

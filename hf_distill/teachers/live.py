@@ -1,6 +1,6 @@
 """A frozen model that is run for every batch."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,21 +13,19 @@ from hf_distill.models import autocast, input_names, on_device
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.tasks.base import Batch, Task
 from hf_distill.teachers.base import Teacher
+from hf_distill.teachers.placing import computing_dtype, placed
 
 
 class LiveTeacher(Teacher):
-    def __init__(
-        self, model: Any, task: Task, device: torch.device, dtype: torch.dtype, shortcuts: bool = True
-    ) -> None:
+    def __init__(self, model: Any, task: Task, args: Any, shortcuts: bool = True) -> None:
         if missing := task.untrained(model):
             raise DistillError(
                 f"The teacher's checkpoint lacks {listed(missing, most=4)}, so its predictions are random. "
                 "Use a fine-tuned teacher, or call `distill()`, which fine-tunes it first."
             )
-        self.model = model.eval().requires_grad_(False)
-        if not getattr(model, "hf_device_map", None):
-            model.to(device)
-        self.task, self.device, self.dtype, self.input_names = task, device, dtype, input_names(model)
+        model, self.own_device = placed(model.eval().requires_grad_(False), args)
+        self.model, self.task, self.input_names = model, task, input_names(model)
+        self.device, self.dtype = args.device, computing_dtype(args)
         self.shortcuts = Shortcuts(model) if shortcuts else None
         self._captures: dict[frozenset[str], Capture] = {}
 
@@ -36,17 +34,22 @@ class LiveTeacher(Teacher):
             self.model.eval()
         if names not in self._captures:
             self._captures[names] = Capture(self.model, list(filter(is_feature, names)), "teacher")
-        capture, inputs = self._captures[names], on_device(batch, self.device)
-        shortcuts = self.shortcuts.taken(self.shortcuts.can_skip(capture.names)) if self.shortcuts else nullcontext()
-        # Not `inference_mode`: its tensors cannot be the target of a loss that saves them for the backward pass.
-        with torch.no_grad(), autocast(self.device, self.dtype), shortcuts, capture.recording():
+        capture, inputs = self._captures[names], on_device(batch, self.own_device)
+        with ExitStack() as running:
+            # Not `inference_mode`: its tensors cannot be the target of a loss that saves them for the backward pass.
+            for context in (torch.no_grad(), autocast(self.own_device, self.dtype), capture.recording()):
+                running.enter_context(context)
+            if self.shortcuts:
+                running.enter_context(self.shortcuts.taken(self.shortcuts.can_skip(capture.names)))
+                running.enter_context(self.shortcuts.packed(capture.names))
             returned = self.task.forward(self.model, self.model, inputs, self.input_names, **capture.options)
             features = capture.features(returned)
-        check_tokens(features, inputs, "teacher")
+        check_tokens(features, self.task.state_mask(inputs), "teacher")
+        returned = self.task.compact(returned)
         available = {name: value for name, value in returned.items() if isinstance(value, Tensor)} | features
         if unknown := names - available.keys():
             raise DistillError(f"The teacher has no output {listed(unknown)}. Read one of {listed(available, 30)}.")
-        outputs = {name: available[name].float() for name in names}
+        outputs = {name: available[name].to(self.device, torch.float32) for name in names}
         if broken := [name for name in names if not is_feature(name) and not outputs[name].isfinite().all()]:
             raise DistillError(
                 f"The teacher's {listed(broken)} are not finite (NaN or infinite) when run in {self.dtype}. "

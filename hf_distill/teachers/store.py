@@ -5,14 +5,15 @@ import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import xxhash
 
 from hf_distill.errors import DistillError
 
-SUFFIX = ".teacher-cache"
+CACHE_FOLDER, SUFFIX = "teacher_cache", ".teacher-cache"
 FREE_BYTES_KEPT = 2 * 10**9
 """The cache must never take the room that the next checkpoint needs."""
 LOCK_TIMEOUT_SECONDS = 60
@@ -43,6 +44,7 @@ class RowStore:
     def write(self, rows: Mapping[bytes, bytes]) -> bool:
         """Store the rows, and say whether there was room for them."""
         records = [(key, xxhash.xxh3_64_digest(value), value) for key, value in rows.items()]
+        self._run(lambda _: None)  # room is made beside its own file
         if not self._make_room(2 * sum(map(len, rows.values()))):  # at worst, each row leaves half a page empty
             return False
         return (
@@ -89,3 +91,12 @@ class RowStore:
                 path.unlink(missing_ok=True)
                 excess -= files[path].st_size
         return bool(files) and excess <= 0 and shutil.disk_usage(self.path.parent).free > needed + FREE_BYTES_KEPT
+
+
+def cache_folder(args: Any) -> Path:
+    return Path(args.teacher_cache_dir or Path(args.output_dir or ".", CACHE_FOLDER)).expanduser()
+
+
+def store_opener(args: Any) -> Callable[[str], RowStore]:
+    """The stores that one opener opens never evict each other."""
+    return partial(RowStore, cache_folder(args), max_bytes=int(args.teacher_cache_max_gb * 1e9), in_use=set())

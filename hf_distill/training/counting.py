@@ -41,6 +41,10 @@ class CountingTrainer(Trainer):
     def unit_masks(self, batch: Batch) -> dict[Unit, Tensor]:
         return self.task.unit_masks(batch, batch.get(REAL_ROWS, self._real_rows))
 
+    def rewritten(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """One optimizer step's batches as they are trained on."""
+        return batches
+
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """One optimizer step's batches, and for each unit the divisor that makes a batch's sum its share of the mean.
 
@@ -52,6 +56,7 @@ class CountingTrainer(Trainer):
         for batch in batches:
             for name in batch.keys() & self.task.label_names:
                 self.task.check_labels(batch[name], self.model)
+        batches = self.rewritten(batches)
         masks = [self.unit_masks(batch) for batch in batches]
         counts = torch.stack([torch.stack([each[unit].sum() for unit in UNITS]) for each in masks]).sum(0)
         counts = self.accelerator.reduce(on_device(counts, device), "sum").clamp(min=1)

@@ -20,13 +20,12 @@ from hf_distill.shortcuts import Shortcuts
 from hf_distill.tasks.base import Batch
 from hf_distill.teachers.assemble import Teachers
 from hf_distill.teachers.average import MovingAverage
+from hf_distill.teachers.placing import PRECISIONS
 from hf_distill.training.counting import CountingTrainer
 from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.mapping import map_features
 from hf_distill.training.publishing import PublishingTrainer
 from hf_distill.training.terms import Term
-
-PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class FittingTrainer(PublishingTrainer, CountingTrainer):
@@ -134,5 +133,10 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
     def _set_signature_columns_if_needed(self) -> None:
         """The stock Trainer drops every column that the student does not read."""
         super()._set_signature_columns_if_needed()
-        needed = [self.args.length_column_name, *self.task.example_columns, *self.teachers.columns()]
+        needed = [
+            self.args.length_column_name,
+            *self.task.example_columns,
+            *self.task.label_names,
+            *self.teachers.columns(),
+        ]
         self._signature_columns = list(dict.fromkeys([*self._signature_columns, *needed]))

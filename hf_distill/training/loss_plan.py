@@ -73,6 +73,11 @@ class LossPlan:
             )
         if self.args.class_weights is not None and not task.takes_class_weights:
             raise DistillError(f"The task {task.name} has no classes to weigh against each other. Drop class_weights.")
+        writing = [name for name in ("on_policy", "teacher_completions") if getattr(self.args, name)]
+        if writing and not task.generates:
+            raise DistillError(f"The task {task.name} writes no text. Drop {writing[0]}.")
+        if self.args.on_policy and (self.args.soft_label_column or self.weights().keys() == {"hard"}):
+            raise DistillError("on_policy needs a teacher model, and an alpha above 0. Give it those, or drop it.")
         if self.args.soft_label_column and self.on_features:
             raise DistillError("Stored soft labels have no hidden states. Use no term on features, or use a teacher.")
         if self.has_teacher and self.args.schedule == LAYERS_FIRST and not self.on_features:

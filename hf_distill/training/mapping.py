@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_distill.depths import depth
 from hf_distill.errors import DistillError
-from hf_distill.features.capture import HIDDEN, Capture, depth, feature_name
+from hf_distill.features.capture import HIDDEN, Capture, feature_name
 from hf_distill.features.layer_map import layer_pairs
 from hf_distill.features.layout import width
 from hf_distill.features.projectors import Link, Projectors

@@ -14,9 +14,12 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from hf_distill.console import progress
 from hf_distill.serving.batching import length_batches
 from hf_distill.tasks.base import Batch
+from hf_distill.tasks.base.generating import TokenCollator
 from hf_distill.tasks.base.groups import GroupCollator, is_group
 from hf_distill.teachers.cache import CachedTeacher
+from hf_distill.teachers.store import cache_folder
 from hf_distill.teachers.views import TeacherCollator
+from hf_distill.training.sharing import share_rows
 
 STEPS_IN_A_BATCH = 8
 """The most rows at a time, in training batches. Without gradients a row takes a fraction of the memory."""
@@ -32,20 +35,25 @@ class Prefill(TrainerCallback):
         self.caches, self.consult = caches, consult
         self.due = False
 
-    def on_train_begin(self, *_args: Any, **_kwargs: Any) -> None:
+    def on_train_begin(self, args: Any, *_args: Any, **_kwargs: Any) -> None:
         self.due = True
+        for cache in self.caches if args.world_size > 1 else ():
+            cache.written = {}
 
     def on_step_end(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_kwargs: Any) -> None:
         due, self.due = self.due, False
-        if not (due and self._storing() and _repeats(train_dataloader)):
+        if not (due and self.caches):
             return
         batches_left = (state.max_steps - state.global_step + 1) * args.gradient_accumulation_steps
-        if 1 < len(train_dataloader) <= batches_left:  # or else some rows are never trained on
+        # With fewer batches left than an epoch has, some rows are never trained on.
+        if self._storing() and _repeats(train_dataloader) and 1 < len(train_dataloader) <= batches_left:
             with suppress(torch.OutOfMemoryError):
                 self._fill(train_dataloader.dataset, train_dataloader.collate_fn, args)
+        if args.world_size > 1:
+            share_rows(self.caches, cache_folder(args), args.process_index)
 
     def _storing(self) -> bool:
-        return bool(self.caches) and all(cache.stores and cache.is_storing for cache in self.caches)
+        return all(cache.stores and cache.is_storing for cache in self.caches)
 
     def _fill(self, dataset: Any, collate: Any, args: Any) -> None:
         for batch in in_large_batches(dataset, collate, args):
@@ -80,7 +88,8 @@ def _repeats(loader: Any) -> bool:
         collator = collator.collator if isinstance(collator, TeacherCollator) else collator.data_collator
     stored = isinstance(dataset, list) or (isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom")
     pads = type(collator) in PADDING_COLLATORS and getattr(collator, "padding", True) in (True, "longest")
-    return bool(stored and pads and collator.tokenizer.padding_side == "right" and "input_ids" in dataset[0])
+    on_the_right = type(collator) is TokenCollator or (pads and collator.tokenizer.padding_side == "right")
+    return bool(stored and on_the_right and "input_ids" in dataset[0])
 
 
 def _lengths(dataset: Any) -> list[int]:

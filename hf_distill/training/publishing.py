@@ -17,6 +17,7 @@ from hf_distill.hub.card import CARD_KEYWORDS, write_card
 from hf_distill.hub.lineage import check_same_run
 from hf_distill.hub.push import create_repository, push_student
 from hf_distill.serving.manifest import read_manifest, write_manifest
+from hf_distill.students.adapters import merged
 from hf_distill.tasks.base import Task
 
 
@@ -51,6 +52,8 @@ class PublishingTrainer(Trainer):
         weights = model.state_dict() if state_dict is None else state_dict
         if not self._saving_checkpoint:
             weights = without_projectors(weights)
+            if hasattr(model, "merge_and_unload") and not getattr(model, "is_quantized", False):
+                model, weights = merged(model, weights, self.task)
         self.task.save(model, weights, folder, self._saving_checkpoint)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if tokenizer is not None:

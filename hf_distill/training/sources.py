@@ -10,7 +10,9 @@ from hf_distill.data.soft_labels import SoftLabels
 from hf_distill.errors import DistillError, listed
 from hf_distill.tasks.base import Task
 from hf_distill.teachers.average import MovingAverage
+from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.stored import StoredTeacher
+from hf_distill.teachers.top_tokens import StoredTokens
 
 
 def check_one_source(has_models: bool, args: DistillationArguments) -> None:
@@ -27,10 +29,12 @@ def moving_average(student: Any, args: Any, is_replaced: bool) -> MovingAverage 
     return MovingAverage(student)
 
 
-def stored_teacher(student: Any, args: Any, task: Task, dataset: Any, examples: Sequence[Any]) -> StoredTeacher | None:
+def stored_teacher(student: Any, args: Any, task: Task, dataset: Any, examples: Sequence[Any]) -> Teacher | None:
     """A `Dataset`'s whole column is checked now. Any other is checked batch by batch."""
     if not (column := args.soft_label_column):
         return None
+    if task.generates:
+        return StoredTokens(task, args.device)
     exclusive = task.soft_labels_sum_to_one()
     if examples and column not in examples[0]:
         raise DistillError(f"The training data has no column {column!r}, only {listed(examples[0])}. Name one of them.")

@@ -7,28 +7,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
-from hf_distill.arguments import DistillationArguments
+from hf_distill.arguments import SHARDED, DistillationArguments
 from hf_distill.compat import recomputes_activations
+from hf_distill.depths import depth
 from hf_distill.errors import DistillError
-from hf_distill.features.capture import depth
 from hf_distill.features.layout import check_tokens
 from hf_distill.heads import Head
-from hf_distill.hub.lineage import describe_data, describe_run
+from hf_distill.hub.lineage import describe_data, describe_run, describe_teacher
 from hf_distill.models import ModelSource, on_device
 from hf_distill.shortcuts import attention_for_training
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Batch, real_tokens
-from hf_distill.teachers.assemble import Teachers, as_list
+from hf_distill.teachers.assemble import Teachers, as_list, processors_of
 from hf_distill.teachers.base import Teacher
+from hf_distill.teachers.placing import PRECISIONS
 from hf_distill.teachers.views import TEACHER_PREFIX, TeacherCollator
 from hf_distill.training.class_weights import class_weights
 from hf_distill.training.context import LossContext, TeacherOutputs
 from hf_distill.training.counting import REAL_ROWS
-from hf_distill.training.fitting import PRECISIONS, FittingTrainer
+from hf_distill.training.exchanges import Tokenizer
+from hf_distill.training.fitting import FittingTrainer
 from hf_distill.training.guards import check_collator, check_dataset_labels, watching
 from hf_distill.training.loss_plan import LossPlan
+from hf_distill.training.on_policy import OnPolicy
 from hf_distill.training.prefill import Prefill
 from hf_distill.training.setup import choose_task, first_examples, load_student
 from hf_distill.training.sources import check_one_source, moving_average, stored_teacher
@@ -39,6 +43,7 @@ class TeachingTrainer(FittingTrainer):
     """All of `DistillationTrainer` but its loss."""
 
     data_collator: Any
+    _tokenizer: Any
 
     def __init__(
         self,
@@ -63,11 +68,31 @@ class TeachingTrainer(FittingTrainer):
         self.task = task = choose_task(args.task, model, as_list(teacher_model), examples)
         for example in examples:
             task.check_example(example)
-        teachers = list(map(task.load, as_list(teacher_model)))
+        stored_as = {"dtype": PRECISIONS[args.teacher_dtype]} if args.teacher_dtype else {}
+        teachers = [task.load(each, **stored_as) for each in as_list(teacher_model)]
         if model is not None:
             if processing_class is None and not isinstance(model, nn.Module):
                 processing_class = task.load_processor(model)
             model = load_student(model, task, teachers, args.seed)
+        self.provenance, self._tokenizer = {}, None
+        if task.generates:
+            if compute_loss_func is not None:
+                raise DistillError(
+                    "A language model's logits are never built for compute_loss_func. Override hard_loss."
+                )
+            processing_class = processing_class or getattr(data_collator, "tokenizer", None)
+            if processing_class is None and model is not None:
+                processing_class = task.load_processor(model)
+            student = model or trainer_options.get("model_init", lambda: None)(), processing_class
+            sides = list(zip(teachers, processors_of(teachers, teacher_processing_class)))
+            self._tokenizer, shares_tokens = Tokenizer.for_models(task, student, sides, args)
+            if not shares_tokens:
+                self.provenance = {"teachers": [describe_teacher(teachers[0])], "other_tokenizer": True}
+                teachers, teacher_processing_class = [], None
+            train_dataset, eval_dataset = self._tokenizer(train_dataset, True), self._tokenizer(eval_dataset, False)
+            self._examples = examples = first_examples(train_dataset)
+        if isinstance(train_dataset, IterableDataset) and args.accelerator_config.dispatch_batches is None:
+            args.accelerator_config.dispatch_batches = False  # or all processes' batches would need one length
         is_ours = data_collator is None and processing_class is not None
         collator = task.collator(processing_class) if is_ours else data_collator
         super().__init__(model, args, collator, train_dataset, eval_dataset, processing_class, **trainer_options)
@@ -77,7 +102,6 @@ class TeachingTrainer(FittingTrainer):
         if args.label_names and tuple(args.label_names) != task.label_names:
             raise DistillError(f"label_names is {args.label_names}. Drop it, and name the labels {task.label_names}.")
         self.label_names = list(task.label_names)
-        self.provenance = {}
         stored = stored_teacher(self.model, args, task, train_dataset, examples)
         self.average = moving_average(self.model, args, self.model_init is not None)
         if self.average is not None:
@@ -89,6 +113,7 @@ class TeachingTrainer(FittingTrainer):
         self.loss_plan.check(task)
 
         varies = task.varies(args, next(iter(examples), {}))
+        may_repeat = not varies and task.repeats_batches(args) and args.teacher_device != SHARDED
         self.teachers = Teachers(
             teachers,
             teacher_processing_class,
@@ -96,12 +121,11 @@ class TeachingTrainer(FittingTrainer):
             examples,
             task,
             self.loss_plan,
-            PRECISIONS.get(self.accelerator.mixed_precision, torch.float32),
             shortcuts=self.reads_are_known(),
-            cached=not self.average and (args.teacher_cache == "on" or (args.teacher_cache == "auto" and not varies)),
+            cached=not self.average and (args.teacher_cache == "on" or (args.teacher_cache == "auto" and may_repeat)),
             stored=stored,
         )
-        self.teacher_model = teachers[0] if len(teachers) == 1 else teachers
+        self.teacher_model = self.teachers.models[0] if len(teachers) == 1 else self.teachers.models
         if self.teachers.own_views:
             self.data_collator = TeacherCollator(self.data_collator, self.teachers.own_views)
         if varies and is_ours:
@@ -141,6 +165,20 @@ class TeachingTrainer(FittingTrainer):
         finally:
             self.data_collator = for_evaluation
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        is_new = self._tokenizer and not isinstance(eval_dataset, str)
+        return super().get_eval_dataloader(self._tokenizer(eval_dataset, False) if is_new else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return super().get_test_dataloader(self._tokenizer(test_dataset, False) if self._tokenizer else test_dataset)
+
+    def rewritten(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self.args.on_policy:
+            return batches
+        policy = OnPolicy(self.task, self._tokenizer.decoder, self.processing_class, self.teachers.models)
+        with self.accelerator.autocast():
+            return policy.applied(batches, self.accelerator.unwrap_model(self.model), self.args, self.state.global_step)
+
     def teacher_outputs(self, batch: Batch) -> TeacherOutputs:
         on_host = self.transfer.originals(batch)
         return TeacherOutputs(self.teachers, self._model_inputs(on_host) | self.task.derived(on_host), self.wanted)
@@ -176,12 +214,14 @@ class TeachingTrainer(FittingTrainer):
                     projectors.links,
                     projectors.take(context.student),
                 )
-                check_tokens(context.features, batch, "student")
+                check_tokens(context.features, self.task.state_mask(batch), "student")
         self._past_first_step = self._past_first_step or torch.is_grad_enabled()
         return context
 
     def _shortcuts_taken(self, batch: Batch, features: Any) -> ExitStack:
         taken, shortcuts = ExitStack(), self.shortcuts
+        if self.reads_are_known() and not self.args.torch_compile:
+            taken.enter_context(shortcuts.packed(features))
         # These replay or trace the forward pass, at a time when the shortcuts are no longer there.
         replayed = recomputes_activations(shortcuts.model) or self.args.torch_compile
         if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or not shortcuts.is_stock:

@@ -12,13 +12,13 @@ from transformers import set_seed
 
 from hf_distill.console import say
 from hf_distill.deploy.export import export_onnx
+from hf_distill.depths import can_cut, depth
 from hf_distill.errors import DistillError
 from hf_distill.models import can_download
 from hf_distill.ngrams import NGRAMS
 from hf_distill.report.contenders import as_served
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.students.checkpoints import small_models_for
-from hf_distill.students.cut import can_cut
 from hf_distill.students.linear import int8_megabytes
 from hf_distill.students.narrow import FEED_FORWARD
 from hf_distill.students.vocabulary import can_trim, trim_vocabulary
@@ -132,11 +132,9 @@ def _shapes(source: Loaded, is_teacher: bool) -> list[Shape]:
         return []
     config = source.model.config
     if not is_teacher:
-        return [Shape(layers) for layers in DEPTHS if layers <= config.num_hidden_layers]
+        return [Shape(layers) for layers in DEPTHS if layers <= depth(source.model)]
     shapes = [
-        Shape(layers)
-        for layers in DEPTHS
-        if layers < config.num_hidden_layers and (layers > 1 or config.num_hidden_layers < 4)
+        Shape(layers) for layers in DEPTHS if layers < depth(source.model) and (layers > 1 or depth(source.model) < 4)
     ]
     if config.model_type in FEED_FORWARD:
         head = config.hidden_size // config.num_attention_heads
@@ -151,11 +149,15 @@ def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, 
     config = model.config
     width = shape.width or config.hidden_size
     weights = {name: each.numel() for name, each in model.named_parameters()}
-    in_layers = sum(count for name, count in weights.items() if re.search(r"\.\d+\.", name))
+    in_layers = sum(
+        count
+        for name, count in weights.items()
+        if re.search(r"\.\d+\.", name) and not (config.is_encoder_decoder and "encoder" in name.split("."))
+    )
     in_tables = sum(count for name, count in weights.items() if "embeddings" in name)
     rest = sum(weights.values()) - in_layers - in_tables
     share = width / config.hidden_size
-    layer, layers = in_layers / config.num_hidden_layers * share**2, shape.layers or 1
+    layer, layers = in_layers / depth(model) * share**2, shape.layers or 1
     cost = layer * (layers - SKIPPED_OF_THE_LAST_LAYER * Shortcuts(model).reads_first_token)
     rows = in_tables / config.hidden_size - (config.vocab_size - vocabulary if vocabulary else 0)
     return cost, ROOM_FOR_SCALES * (layer * layers + rows * width + rest * share**2) / 1e6

@@ -15,7 +15,7 @@ from hf_distill.tasks import task_named
 from hf_distill.training.checkpoints import STEPS_BETWEEN_CHECKPOINTS
 from hf_distill.workflows.settings import RunSettings
 
-LEARNING_RATE, LEARNING_RATE_FROM_SCRATCH = 1e-4, 2e-3
+LEARNING_RATE, LEARNING_RATE_FOR_LORA, LEARNING_RATE_FROM_SCRATCH = 1e-4, 5e-4, 2e-3
 SHARED_DEFAULTS: dict[str, Any] = {
     "per_device_train_batch_size": 32,
     "per_device_eval_batch_size": 64,
@@ -73,6 +73,7 @@ def baseline_arguments(
     """The student's own arguments, but for the learning rate: labels alone need a lower one than a teacher allows."""
     changes: dict[str, Any] = {"max_steps": steps, "learning_rate": learning_rate, "teacher_weights": None}
     changes |= {"schedule": None, "balance_losses": False, "teacher_ema": None, "soft_label_column": None}
+    changes |= {"on_policy": 0.0, "teacher_completions": False}
     if _schedule(training)["eval_strategy"] == "epoch":  # the student's epochs, since the labelled rows may be few
         changes |= {"eval_strategy": "steps", "eval_steps": epoch_steps, "save_steps": epoch_steps}
         changes["save_strategy"] = "no" if training.get("save_strategy") == "no" else "steps"
@@ -85,6 +86,11 @@ def cut_student_defaults(layers: int) -> dict[str, Any]:
     They are then the richest target, and they steady the training enough for a high learning rate.
     """
     return {"learning_rate": min(3e-4, 9e-4 / layers)}
+
+
+def cut_writer_rate(config: Any) -> float:
+    """For a language model that is cut, and has much to relearn. Wider ones bear less."""
+    return 3e-4 * min(1, 768 / config.hidden_size)
 
 
 def small_student_rate(config: Any) -> float:
@@ -138,7 +144,7 @@ def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments
         metrics = task_named(values["task"]).metrics if values.get("task") else ("loss",)
         criterion = "macro_f1" if values.get("class_weights") is not None and "macro_f1" in metrics else metrics[0]
         schedule |= {"load_best_model_at_end": True, "metric_for_best_model": criterion}
-    if (chosen := values.get("metric_for_best_model")) and chosen.removeprefix("eval_") in ERRORS:
+    if (chosen := (schedule | values).get("metric_for_best_model")) and chosen.removeprefix("eval_") in ERRORS:
         schedule["greater_is_better"] = False
     try:
         return DistillationArguments(**{**SHARED_DEFAULTS, **machine, **schedule, **values, "output_dir": str(folder)})

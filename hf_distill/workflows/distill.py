@@ -17,8 +17,9 @@ from hf_distill.hub.push import create_repository, push_student
 from hf_distill.models import ModelSource, with_saved_weights
 from hf_distill.report.contenders import ASSISTANT
 from hf_distill.report.files import record_results, weighted_terms
-from hf_distill.results import COSTS
+from hf_distill.results import OTHER_TOKENIZER
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.serving.timing import COSTS
 from hf_distill.workflows import stages
 from hf_distill.workflows.budget import Budget
 from hf_distill.workflows.loading import Loaded, load
@@ -26,6 +27,8 @@ from hf_distill.workflows.preparation import Job, prepared
 from hf_distill.workflows.report import Comparison, enforce_gates, make_report
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.starts import build_student
+
+BY_TOKENS = "Scores that count tokens, such as perplexity, do not compare across two tokenizers."
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,10 @@ def _deliver(run: Run, job: Job, repo_id: str | None) -> dict[str, dict[str, flo
     else:
         run.finish()
     enforce_gates(report, run.folder)
-    return {model["key"]: model["metrics"] | {cost: model[cost] for cost in COSTS} for model in report["models"]}
+    return {
+        model["key"]: model["metrics"] | {cost: model[cost] for cost in COSTS if cost in model}
+        for model in report["models"]
+    }
 
 
 def _create_repository(run: Run) -> str | None:
@@ -137,6 +143,7 @@ def _comparison(run: Run, job: Job) -> Comparison:
     folders = [at for at in (*assistants, run.folder.baseline, run.folder.student) if at.name in run.done]
     models = {at.name: (_trained(job, at), read_manifest(at)) for at in folders}
     search = run.done["student"].get("search")
+    by_text = models["student"][1].get("other_tokenizer", False)
     if job.teacher is not None:
         models = {"teacher": (job.teacher, read_manifest(Path(job.teacher.model.name_or_path))), **models}
     return Comparison(
@@ -150,11 +157,17 @@ def _comparison(run: Run, job: Job) -> Comparison:
         metric=job.metric,
         scratch=job.scratch,
         loss=weighted_terms(
-            run.done["student"]["history"], vars(run.args) | ({} if stages.is_taught(run) else {"alpha": 0})
+            run.done["student"]["history"],
+            vars(run.args) | ({} if stages.is_taught(run) and not by_text else {"alpha": 0}),
         ),
         is_distilled=stages.is_taught(run),
         teacher_may_know_test=job.splits.test_is_automatic and job.teacher_may_know_the_data(),
-        notes=[*(search["notes"] if search else ()), *job.splits.notes, *run.notes],
+        notes=[
+            *(search["notes"] if search else ()),
+            *job.splits.notes,
+            *run.notes,
+            *[OTHER_TOKENIZER, BY_TOKENS] * by_text,
+        ],
         search=search,
     )
 

@@ -12,11 +12,12 @@ from accelerate import PartialState
 from filelock import FileLock, Timeout
 
 from hf_distill.console import is_main_process
+from hf_distill.disks import disk_groups
 from hf_distill.errors import DistillError, causes, listed
 from hf_distill.report.contenders import ASSISTANT
 from hf_distill.report.files import HTML_FILE, JSON_FILE
 from hf_distill.serving.manifest import CANDIDATES_FOLDER, read_manifest
-from hf_distill.teachers.assemble import CACHE_FOLDER
+from hf_distill.teachers.store import CACHE_FOLDER
 
 # safetensors, torch and Arrow each report a failed write in their own words, with no errno.
 FULL_DISK = re.compile("No space left|quota exceeded|File too large|file write failed|unexpected pos|iostream error")
@@ -68,6 +69,11 @@ class RunFolder:
                 raise DistillError(
                     f"Cannot make the folder {self.root} ({error}). Choose another --output_dir."
                 ) from error
+            if is_distributed() and len(set(disk_groups(self.work))) > 1:
+                raise DistillError(
+                    f"The machines do not share {self.root}, from which each reads the others' models. Put "
+                    "--output_dir on a shared disk; --teacher_cache_dir may be a local one."
+                )
             if is_main_process():
                 for leftover in (scratch, *self.student.glob(".export-*")):  # of a run that was killed
                     shutil.rmtree(leftover, ignore_errors=True)
@@ -76,8 +82,12 @@ class RunFolder:
             yield Path(cleanup.enter_context(TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)))
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def wait_for_everyone() -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         PartialState().wait_for_everyone()
 
 

@@ -50,7 +50,11 @@ class NgramTrainer(JudgedTrainer):
         gold = {"labels": torch.cat([batch["labels"] for batch in batches])}
         teacher = {"logits": torch.cat(taught)} if taught else {}
         class_weights = None if self.class_weights is None else self.class_weights.cpu()
-        known = {"temperature": args.temperature, "mask": torch.ones_like(gold["labels"], dtype=torch.bool)}
+        known = {
+            "temperature": args.temperature,
+            "beta": args.jsd_beta,
+            "mask": torch.ones_like(gold["labels"], dtype=torch.bool),
+        }
 
         def loss(logits: torch.Tensor) -> torch.Tensor:
             hard = self.task.hard_loss({"logits": logits}, gold, args.label_smoothing_factor, class_weights)

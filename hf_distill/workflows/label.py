@@ -2,12 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 
 from hf_distill.atomic import write_text
@@ -24,40 +28,46 @@ from hf_distill.hardware import best_device, fast_arguments, training_threads, t
 from hf_distill.heads import Head
 from hf_distill.models import autocast, fingerprint, trusting_remote_code
 from hf_distill.tasks import task_named, task_of
+from hf_distill.teachers.top_tokens import top_token_cells
 from hf_distill.workflows.loading import Loaded, load_teacher
 from hf_distill.workflows.settings import LabelSettings
 
-ROWS_AT_A_TIME = 1024
+ROWS_AT_A_TIME, EXCHANGES_AT_A_TIME = 1024, 256
 
 
 def label(settings: LabelSettings) -> Path:
-    """The output appears when it is whole. After an interruption, the same call goes on from the last whole row."""
+    """The output appears when it is whole. After an interruption, the same call goes on from the last whole row.
+
+    Under a launcher each process labels its share of the rows, and the first alone writes.
+    """
     output, source = Path(str(settings.output)), Path(str(settings.data))
     if output.suffix.lower() != ".jsonl" or output.resolve() == source.resolve():
         raise DistillError(f"Cannot write {output.name!r}. Name a new file that ends in .jsonl.")
-    check_writable(output, settings.overwrite)
     partial, record, lock = (output.with_name(f".{output.name}.{part}") for part in ("partial", "progress", "lock"))
-    try:
-        with (
-            FileLock(lock, timeout=0),
-            quiet_libraries(),
-            tuned_process(),
-            trusting_remote_code(settings.trust_remote_code),
-        ):
-            _write(settings, source, partial, record)
+    processes = PartialState(cpu=best_device().type == "cpu")
+    with ExitStack() as held, quiet_libraries(), tuned_process(), trusting_remote_code(settings.trust_remote_code):
+        if processes.is_main_process:
+            check_writable(output, settings.overwrite)
+            try:
+                held.enter_context(FileLock(lock, timeout=0))
+            except Timeout as error:
+                raise DistillError(
+                    f"Another command is writing {output}. Wait for it, or choose another --output."
+                ) from error
+        _write(settings, source, partial, record, processes)
+        if processes.is_main_process:
             partial.replace(output)
             for each in (record, lock):
                 each.unlink(missing_ok=True)
-    except Timeout as error:
-        raise DistillError(f"Another command is writing {output}. Wait for it, or choose another --output.") from error
     say(f"Wrote {output}.")
     return output
 
 
-def _write(settings: LabelSettings, source: Path, partial: Path, record: Path) -> None:
+def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, processes: PartialState) -> None:
     torch.set_num_threads(settings.threads or training_threads())
     task = task_named(settings.task) if settings.task else task_of([Head.of(str(settings.teacher))], role="teacher")
-    task.soft_labels_sum_to_one()
+    if not task.generates:
+        task.soft_labels_sum_to_one()
     if task.main_input != "input_ids" or source.is_dir():
         raise DistillError("`label` reads one file of texts. Give it one, and a teacher of texts.")
     table = read_table(source, ReadOptions(settings.encoding, settings.sheet))
@@ -66,31 +76,39 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path) -
     columns = task.columns.find(table, settings.text_column, settings.text_pair_column)
     if settings.hypothesis_template and len(columns.texts) > 1:
         raise DistillError(f"A zero-shot teacher reads single texts, not {columns}. Name one with --text_column.")
-    teacher, device = load_teacher(settings.teacher, task, settings), best_device()
-    classes, dtype = _classes(teacher, settings), torch.bfloat16 if fast_arguments()["bf16"] else torch.float32
+    teacher = load_teacher(settings.teacher, task, settings)
+    classes = [] if task.generates else _classes(teacher, settings)
     predictor: Any = teacher.predictor(classes, settings.max_length)
     with source.open("rb") as content:
         sources = fingerprint(teacher.model), hashlib.file_digest(content, "sha256").hexdigest()
     identity = [*sources, task.name, classes, columns.texts, settings.encoding, settings.sheet, settings.max_length]
-    done = _resumed(partial, record, json.dumps(identity), settings.overwrite)
+    writes = processes.is_main_process
+    own = _resumed(partial, record, json.dumps(identity), settings.overwrite) if writes else 0
+    identities, (done, *_) = zip(*gather_object([(identity, own)]))
+    if any(each != identity for each in identities):
+        raise DistillError("The processes have different teachers or files. Give every machine the same ones.")
     say(f"Labelling {columns} of {table.name}" + (f", going on after {done:,} rows." if done else "."))
 
-    teacher.model.to(device)
-    rows = islice(_rows(table), done, None)
-    with partial.open("ab") as file, progress("Labelling", done=done) as bar:
-        while chunk := list(islice(rows, ROWS_AT_A_TIME)):
-            texts = [columns.read(row) for row in chunk]
-            with autocast(device, dtype):
-                logits = (
-                    predictor.outputs([text for text in texts if any(text)], settings.batch_size)
-                    if any(map(any, texts))
-                    else None
-                )
-            found = iter(() if logits is None else predictor.decoder.probabilities(logits.astype(float)).tolist())
-            cells = [as_cell(classes, next(found)) if any(text) else None for text in texts]
-            file.write("".join(json_line({**row, COLUMN: cell}) for row, cell in zip(chunk, cells)).encode())
-            file.flush()
+    teacher.model.to(processes.device)
+    dtype = torch.bfloat16 if fast_arguments()["bf16"] else torch.float32
+    cells_of = top_token_cells if task.generates else _class_cells
+    rows, count = islice(_rows(table), done, None), processes.num_processes
+    with partial.open("ab") if writes else BytesIO() as file, progress("Labelling", done=done) as bar:
+        while chunk := list(islice(rows, count * (EXCHANGES_AT_A_TIME if task.generates else ROWS_AT_A_TIME))):
+            texts = {place: text for place, row in enumerate(chunk) if any(text := columns.read(row))}
+            share = dict(islice(texts.items(), processes.process_index, None, count))
+            with autocast(processes.device, dtype):
+                found = cells_of(predictor, list(share.values()), settings.batch_size) if share else []
+            cells = dict(gather_object(list(zip(share, found))))
+            if writes:
+                file.write("".join(json_line({**row, COLUMN: cells.get(n)}) for n, row in enumerate(chunk)).encode())
+                file.flush()
             bar.update(len(chunk))
+
+
+def _class_cells(teacher: Any, inputs: Sequence[Any], batch_size: int) -> list[dict[str, Any]]:
+    probabilities = teacher.decoder.probabilities(teacher.outputs(inputs, batch_size).astype(float))
+    return [as_cell(teacher.decoder.labels, each) for each in probabilities.tolist()]
 
 
 def _classes(teacher: Loaded, settings: LabelSettings) -> list[str]:

@@ -10,15 +10,19 @@ import numpy as np
 import torch
 
 from hf_distill.classes import are_placeholders, class_order, label_maps
-from hf_distill.console import say
+from hf_distill.console import progress, say
 from hf_distill.data.corpus import Corpus
 from hf_distill.data.labels import Classes, check_positions, resolve_classes
 from hf_distill.data.rows import Rows
 from hf_distill.errors import DistillError, listed
+from hf_distill.exchanges import Exchange
 from hf_distill.judging import Judge
 from hf_distill.tasks.base import Task
+from hf_distill.teachers.writer import Writer
 from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.settings import JobSettings
+
+PROMPTS_AT_A_TIME = 256
 
 
 def describe_labels(split: str, rows: Rows, classes: Classes) -> str:
@@ -74,6 +78,14 @@ def match_labels(
             taught or [], classes, [pair for each in zip(answers, sample.gold()) for pair in task.matched(*each)]
         )
     return classes, splits
+
+
+def with_completions(rows: Rows, teacher: Loaded, args: Any) -> Rows:
+    """Prompts alone give nothing to score, so the models are compared on what the teacher writes."""
+    writer = Writer(teacher.predictor([], args.max_length), args)
+    chunks = ([Exchange(*each) for each in chunk.inputs()] for chunk in rows.chunks(PROMPTS_AT_A_TIME))
+    written = (each for chunk in progress("Completing prompts", list(chunks)) for each in writer.complete(chunk, True))
+    return rows.rewritten(((tuple(each), None) for each in written), teacher.task.identity)
 
 
 def _resolved(settings: JobSettings, corpus: Corpus, taught: list[str] | None, student: Loaded | None) -> Classes:

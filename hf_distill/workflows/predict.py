@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 from hf_distill.data.inputs import Columns
 from hf_distill.data.table import Row
-from hf_distill.serving.decoders.base import TopK
 from hf_distill.serving.predictor import Predictor
 
 
@@ -21,15 +21,14 @@ def predict_rows(
     rows: Iterable[Row],
     columns: Columns,
     added: Sequence[str],
-    batch_size: int,
-    top_k: TopK = "best",
     rows_at_a_time: int | None = None,
+    **options: Any,
 ) -> Iterator[Row]:
     """Each row with its answers added, in order. A row without text gets empty ones."""
     stream = iter(rows)
     while chunk := list(islice(stream, rows_at_a_time or predictor.decoder.inputs_at_a_time)):
         texts = [columns.read(row) for row in chunk]
-        answers = iter(predictor([text for text in texts if any(text)], top_k, batch_size))
+        answers = iter(predictor([text for text in texts if any(text)], **options))
         for row, text in zip(chunk, texts):
             cells = predictor.decoder.cells(next(answers)) if any(text) else []
             yield {**row, **dict.fromkeys(added), **dict(zip(added, cells))}

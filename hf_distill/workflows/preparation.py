@@ -27,7 +27,7 @@ from hf_distill.tasks.base import Task
 from hf_distill.workflows import lineup
 from hf_distill.workflows.defaults import variants_of_each
 from hf_distill.workflows.loading import Loaded, bag_of_ngrams, load_metric, with_new_head
-from hf_distill.workflows.matching import describe_labels, match_labels
+from hf_distill.workflows.matching import describe_labels, match_labels, with_completions
 from hf_distill.workflows.reading import check_gates, read_data, read_inputs
 from hf_distill.workflows.run import Run
 
@@ -98,8 +98,8 @@ def prepared(given: dict[str, Any], teacher_tokenizer: Any = None) -> Iterator[t
 
 def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     task, corpus = read_data(run.settings, next(iter(run.settings.teachers), None), run.training, scratch, "train")
-    if corpus.soft_labels:
-        run.given["soft_label_column"] = corpus.soft_labels.column
+    if corpus.soft_column:
+        run.given["soft_label_column"] = corpus.soft_column
     run.settle(task)
     settings, args = run.settings, run.args
     if args.world_size > 1 and (settings.is_budget or settings.student == NGRAMS):
@@ -135,6 +135,8 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     arranged = _arranger(teacher or student, classes, args.max_length)
     as_read = splits
     validation, test = (arranged(rows, scored=True) for rows in (splits.validation, splits.test))
+    if task.generates and teacher and not test.labelled.any():
+        validation, test = (with_completions(rows, teacher, args) for rows in (validation, test))
     splits = replace(splits, train=arranged(splits.train, scored=False), validation=validation, test=test)
     say(f"Rows: {len(splits.train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
     for line in (describe_labels("Training", splits.train, classes), *splits.notes):
@@ -158,6 +160,8 @@ def _variants(run: Run, task: Task, splits: Splits, unlabelled: Rows | None) -> 
     """Of each text. The default is chosen together with the epochs, each of which it makes longer."""
     if run.settings.augment and task.main_input != "input_ids":
         raise DistillError("augment makes variants of texts. Drop it: images are cropped and mirrored already.")
+    if run.settings.augment and task.generates:
+        raise DistillError("augment edits a text's words, which would teach bad text. Use on_policy for more texts.")
     if run.settings.augment is not None:
         return run.settings.augment
     is_free = run.settings.teachers and not run.training.keys() & {"num_train_epochs", "max_steps"}

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_distill.console import say
-from hf_distill.data.columns import matching_column, named_column
+from hf_distill.data.columns import cells, matching_column, named_column
 from hf_distill.data.corpus import NO_LABEL_COLUMN, Corpus, Named, in_order, read_corpus
 from hf_distill.data.rows import Rows
 from hf_distill.data.soft_labels import COLUMN, SoftLabels, soft_classes
 from hf_distill.data.sources import find_tables
 from hf_distill.data.table import ReadOptions, Table
+from hf_distill.data.token_labels import is_cell
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import ANY, Head
 from hf_distill.ngrams import NGRAMS
@@ -35,7 +36,10 @@ def read_data(
     if task is None:
         role, model = ("student", settings.student or "") if teacher is None else ("teacher", teacher)
         head = replace(ANY, main_input="input_ids") if model == NGRAMS else Head.of(model)
-        if soft or settings.hypothesis_template:  # these are classes, whatever the model's own head is for
+        is_of_tokens = bool(soft) and any(map(is_cell, cells(every[0], soft or "")))
+        if (
+            soft and not is_of_tokens
+        ) or settings.hypothesis_template:  # these are classes, whatever the model's own head is for
             task = task_of([replace(head, kind=None, outputs=None)])
         else:
             task = task_for_data(head, every, named)
@@ -43,7 +47,9 @@ def read_data(
     if settings.ood_data is not None and not task.has_confidence:
         raise DistillError(f"ood_data compares confidences, which the task {task.name} has none of. Drop it.")
     stored = None
-    if soft:
+    if soft and task.generates:
+        named = replace(named, soft_label=soft)
+    elif soft:
         exclusive = task.soft_labels_sum_to_one()
         stored = SoftLabels(soft, settings.class_names or soft_classes(every[0], soft), exclusive)
     corpus = read_corpus(tables, task, scratch, named, needed, stored)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hf_distill.arguments import DistillationArguments
 from hf_distill.console import quiet_libraries, say
 from hf_distill.data.rows import Rows
 from hf_distill.deploy.export import export_onnx, is_exported, recorded_length
@@ -26,7 +27,7 @@ from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.workflows.folder import RunFolder
 from hf_distill.workflows.loading import Loaded, load, load_metric, load_teacher
-from hf_distill.workflows.matching import describe_labels, match_labels
+from hf_distill.workflows.matching import describe_labels, match_labels, with_completions
 from hf_distill.workflows.reading import check_gates, read_data, read_inputs
 from hf_distill.workflows.settings import JobSettings, ReportSettings
 
@@ -141,6 +142,9 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         splits = {
             name: task.arranged(rows, decoder, teacher.processor, name != "train") for name, rows in splits.items()
         }
+        if task.generates and not splits["test"].labelled.any():
+            args = DistillationArguments(str(scratch), max_length=settings.max_length, teacher_cache="off")
+            splits["test"] = with_completions(splits["test"], teacher, args)
         say(describe_labels("Test", splits["test"], classes))
         check_gates(settings, splits["test"])
         unfamiliar = read_inputs("ood_data", settings, task, corpus, scratch)

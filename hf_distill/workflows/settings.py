@@ -92,9 +92,11 @@ class RunSettings(JobSettings):
     unlabeled_data: str | None = option(None, "More texts, which only the teacher labels.")
     augment: int | None = option(None, "Variants of each text for the teacher to label. Default: up to 3 for classes.")
     student_layers: int | None = option(None, "Keep this many layers of the teacher, or of the student if named.")
+    student_encoder_layers: int | None = option(None, "Of an encoder-decoder, whose student_layers are the decoder's.")
     student_hidden_size: int | None = option(None, "Narrow it to this width.")
     student_heads: int | None = option(None, "Its attention heads. Default: as many of its source's as fit.")
     student_intermediate_size: int | None = option(None, "Its feed-forward width. Default: in its source's ratio.")
+    lora_rank: int | None = option(None, "Train adapters of this rank, which are merged into the student at the end.")
     trim_vocabulary: bool = option(False, "Keep only the training texts' tokens, and those that spell other words.")
     assistant_layers: list[int] | None = option(None, "First distil into models of so many layers, each from the last.")
     max_minutes: float = option(60.0, "For a budget's search. The teacher's fine-tuning and the report come on top.")
@@ -127,13 +129,28 @@ class RunSettings(JobSettings):
 POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
     *("teacher_epochs", "threads", "max_length", "image_size", "teacher_image_size", "trials", "batch_size"),
-    *("max_latency_ms", "max_size_mb", "max_minutes"),
+    *("max_latency_ms", "max_size_mb", "max_minutes", "lora_rank"),
 )
 LIMITS = ("max_drop", "max_latency_ms", "max_size_mb")
-SHAPE = ("student_layers", "student_hidden_size", "student_heads", "student_intermediate_size")
-NEED_A_TEACHER = ("max_drop", "unlabeled_data", "augment", "hypothesis_template", "assistant_layers", "teacher_weights")
+SHAPE = (
+    "student_layers",
+    "student_encoder_layers",
+    "student_hidden_size",
+    "student_heads",
+    "student_intermediate_size",
+)
+NEED_A_TEACHER = (
+    "max_drop",
+    "unlabeled_data",
+    "augment",
+    "hypothesis_template",
+    "assistant_layers",
+    "teacher_weights",
+    "on_policy",
+    "teacher_completions",
+)
 MOST_VARIANTS = 100
-NOT_FOR_NGRAMS = (*SHAPE, "trim_vocabulary", "schedule", "balance_losses", "teacher_ema")
+NOT_FOR_NGRAMS = (*SHAPE, "lora_rank", "trim_vocabulary", "schedule", "balance_losses", "teacher_ema")
 FOR_A_BUDGET = ("max_minutes", "small_models", "transformers_only")
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from hf_distill.atomic import replacing
 from hf_distill.console import is_main_process, say
 from hf_distill.data.rows import Rows
-from hf_distill.hub.lineage import origin
+from hf_distill.depths import depth
+from hf_distill.hub.lineage import describe_teacher
 from hf_distill.judging import Judge
-from hf_distill.models import fingerprint
 from hf_distill.ngrams import NgramsForSequenceClassification
 from hf_distill.report.selection import Yardstick
 from hf_distill.serving.manifest import read_manifest
@@ -141,8 +141,8 @@ def _origins(job: Job) -> dict[str, Any]:
     origins: dict[str, Any] = {"teacher_labelled_rows": added} if added else {}
     if job.earlier_teachers:
         first, *between = (each.model for each in job.earlier_teachers)
-        origins["teachers"] = [origin(first) | {"fingerprint": fingerprint(first), "weight": 1.0}]
-        origins["assistants"] = [each.config.num_hidden_layers for each in (*between, job.trained_teacher.model)]
+        origins["teachers"] = [describe_teacher(first)]
+        origins["assistants"] = list(map(depth, (*between, job.trained_teacher.model)))
     return origins
 
 

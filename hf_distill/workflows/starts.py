@@ -8,6 +8,7 @@ from transformers import set_seed
 from hf_distill.classes import label_maps
 from hf_distill.features.layer_map import layer_pairs
 from hf_distill.shortcuts import Shortcuts
+from hf_distill.students.adapters import with_lora
 from hf_distill.students.cut import make_student
 from hf_distill.students.vocabulary import trim_vocabulary
 from hf_distill.workflows import defaults
@@ -27,6 +28,7 @@ class Shape:
     heads: int | None = None
     feed_forward: int | None = None
     trimmed: bool = False
+    encoder_layers: int | None = None
 
     @property
     def is_narrow(self) -> bool:
@@ -37,7 +39,8 @@ def build_student(run: Run, job: Job) -> Loaded:
     """The student that the settings describe. `run.args` become its own."""
     given = run.settings
     widths = given.student_hidden_size, given.student_heads, given.student_intermediate_size
-    student, chosen = start(run, job, job.student, Shape(given.student_layers, *widths, trimmed=given.trim_vocabulary))
+    shape = Shape(given.student_layers, *widths, given.trim_vocabulary, given.student_encoder_layers)
+    student, chosen = start(run, job, job.student, shape)
     run.args = run.arguments(chosen, run.folder.student)
     return student
 
@@ -49,18 +52,23 @@ def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Load
     chosen: dict[str, Any] = {"num_train_epochs": epochs}
     if student.is_plain:
         chosen["learning_rate"] = student.learning_rate = defaults.LEARNING_RATE_FROM_SCRATCH
-    if is_cut := shape.layers is not None or shape.is_narrow:
+    if is_cut := bool(shape.layers or shape.encoder_layers or shape.is_narrow):
         student.model = _cut(run, job, student, shape)
     if shape.trimmed:
         student.model, student.processor = trim_vocabulary(student.model, student.processor, texts_of(job))
     if is_cut:
         _embeddings(student.model, run).requires_grad_(not run.settings.freeze_embeddings)
-        if shape.is_narrow or (source and run.settings.is_budget):
+        if job.task.generates:
+            chosen["learning_rate"] = student.learning_rate = defaults.cut_writer_rate(student.model.config)
+        elif shape.is_narrow or (source and run.settings.is_budget):
             chosen["learning_rate"] = student.learning_rate = defaults.small_student_rate(student.model.config)
         elif source is None and not (job.other_teachers or run.settings.is_budget):
             chosen |= _hidden_state_defaults(run, job, student.model)
     set_seed(run.args.seed)
     job.task.adopt(student.model, [job.teacher.model] if job.teacher else [])  # so the baseline has the same head
+    if run.settings.lora_rank:
+        student.model = with_lora(student.model, run.settings.lora_rank)
+        chosen["learning_rate"] = student.learning_rate = defaults.LEARNING_RATE_FOR_LORA
     return student, chosen
 
 
@@ -77,6 +85,7 @@ def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:
     model = make_student(
         source.model,
         shape.layers,
+        num_encoder_layers=shape.encoder_layers,
         hidden_size=shape.width,
         num_heads=shape.heads,
         intermediate_size=shape.feed_forward,

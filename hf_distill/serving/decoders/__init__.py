@@ -6,6 +6,7 @@ from hf_distill.serving.decoders.classes import ClassDecoder, ImageDecoder, Labe
 from hf_distill.serving.decoders.entities import EntityDecoder
 from hf_distill.serving.decoders.masks import MaskDecoder
 from hf_distill.serving.decoders.scores import RankDecoder, ScoreDecoder, VectorDecoder
+from hf_distill.serving.decoders.texts import TextDecoder, TranslationDecoder
 
 __all__ = ["DECODERS", "Decoder"]
 
@@ -19,4 +20,6 @@ DECODERS: dict[str, type[Decoder]] = {
     "embeddings": VectorDecoder,
     "masked-lm": MaskDecoder,
     "image-classification": ImageDecoder,
+    "causal-lm": TextDecoder,
+    "seq2seq": TranslationDecoder,
 }

@@ -32,6 +32,8 @@ class Decoder(ABC):
     """The settings that validation data chooses."""
     minds_pairs: ClassVar[bool] = False
     """Whether a model is for single texts or for pairs, as its training data was."""
+    generates: ClassVar[bool] = False
+    """Whether an answer is written token by token. Such a decoder has a `write`."""
     inputs_at_a_time: ClassVar[int] = 2048
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: str | None) -> None:
@@ -46,6 +48,10 @@ class Decoder(ABC):
     def keep_tuning(self, earlier: Mapping[str, Any]) -> None:
         """Take over what was chosen for an earlier export of the same weights."""
         self.settings |= {name: earlier[name] for name in self.tuned if name in earlier}
+
+    def is_one_input(self, inputs: Any) -> bool:
+        """Whether a caller gave it without a list around it."""
+        return isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
 
     def accept(self, value: Any) -> Input:
         """A user's input, checked."""
@@ -69,6 +75,14 @@ class Decoder(ABC):
     def outputs(self, inputs: Sequence[Any], run: Run) -> Any:
         """The raw output for each input."""
         return np.array(run(self.feeder.encode(self.flattened(inputs))))
+
+    def respond(self, inputs: Sequence[Any], run: Run, top_k: TopK, **options: Any) -> Any:
+        """From a user's inputs to their answers."""
+        return self.answers(inputs, self.outputs(inputs, run), top_k, **options)
+
+    def on_session(self, session: Any, feed: Mapping[str, Any]) -> Sequence[Array]:
+        """One batch's outputs from ONNX Runtime."""
+        return session.run(self.output_names, {each.name: feed[each.name] for each in session.get_inputs()})
 
     def by_row(self, outputs: Sequence[Array], rows: Sequence[Any]) -> Iterable[Array]:
         """One batch's outputs, in the order of `output_names`, as one array for each row."""

@@ -1,15 +1,14 @@
 """The likeliest tokens for each mask of a text."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from hf_distill.errors import DistillError
 from hf_distill.serving.decoders.base import Array, Decoder, Run, TopK, best_first, softmax, strings
 from hf_distill.serving.samples import SAMPLE_TEXTS
+from hf_distill.serving.tokenizing import Vocabulary
 from hf_distill.texts import Input
 
 
@@ -20,9 +19,7 @@ class MaskDecoder(Decoder):
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: str | None) -> None:
         super().__init__(settings, tokenizer)
-        vocabulary: Any = tokenizers.Tokenizer.from_str(str(tokenizer))
-        decode = (vocabulary.compile() if hasattr(vocabulary, "compile") else vocabulary).decode
-        self.spell = partial(decode, skip_special_tokens=False)
+        self.vocabulary = Vocabulary(str(tokenizer))
         self.mask, self.mask_id = settings["mask_token"], settings["mask_token_id"]
 
     def accept(self, value: Any) -> Input:
@@ -55,7 +52,9 @@ class MaskDecoder(Decoder):
 
     def _ranked(self, scores: Array, count: int | None) -> list[dict[str, Any]]:
         best = best_first(scores, count).tolist()
-        return [{"score": float(scores[token]), "token": token, "token_str": self.spell([token])} for token in best]
+        return [
+            {"score": float(scores[token]), "token": token, "token_str": self.vocabulary.piece(token)} for token in best
+        ]
 
     def columns(self, top_k: int) -> list[str]:
         return ["prediction", "score"]

@@ -43,6 +43,8 @@ class Modelled(ABC):
     """Whether a model's outputs are classes, which are matched by name."""
     is_one_class_for_a_text: ClassVar[bool] = False
     """If so, a bag of n-grams can be its student, and an NLI model its teacher."""
+    generates: ClassVar[bool] = False
+    """If so, it is a `Generating`."""
     fixed_outputs: ClassVar[tuple[str, ...]] = ()
     """The outputs of a new head, where the data does not decide them."""
     usual_length: ClassVar[int | None] = None

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from hf_distill.data.columns import find_label
-from hf_distill.data.inputs import INPUTS, Columns
+from hf_distill.data.inputs import Columns
+from hf_distill.data.kinds import INPUTS
 from hf_distill.data.rows import WHOLE, Rows
 from hf_distill.data.table import Row, Table
 from hf_distill.serving.decoders import DECODERS, Decoder

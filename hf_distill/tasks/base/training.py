@@ -1,7 +1,7 @@
 """A task in the trainer: its batches, the positions that are scored, and its default losses."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -70,6 +70,10 @@ class Trained(Modelled):
         """Whether `varied` makes each epoch's examples new ones."""
         return False
 
+    def repeats_batches(self, args: Any) -> bool:
+        """Whether a cache of the teacher's outputs is likely to be worth its disk."""
+        return True
+
     def varied(self, example: Example, random: np.random.Generator, processor: Any, training: bool) -> Example:
         return example
 
@@ -94,6 +98,18 @@ class Trained(Modelled):
     def output_mask(self, inputs: Batch) -> Tensor | None:
         """Which positions of the outputs are no padding, if they have positions."""
         return real_tokens(inputs) if self.outputs_by_token else None
+
+    def state_mask(self, inputs: Batch) -> Tensor | None:
+        """The same for a text model's hidden states."""
+        return real_tokens(inputs) if "input_ids" in inputs else None
+
+    def compact(self, outputs: Outputs) -> Outputs:
+        """A teacher's outputs as tensors that can be cached."""
+        return outputs
+
+    def expander(self, model: Any, dtype: torch.dtype) -> Callable[[Tensor, Batch], Any]:
+        """What makes a teacher's output of such a tensor again."""
+        return lambda output, _batch: output
 
     def for_student(self, name: str, output: Tensor, batch: Batch, alignment: Any) -> Tensor:
         """A teacher's output, on the student's tokens. `alignment` is None where those are the teacher's too."""

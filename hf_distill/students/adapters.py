@@ -1,0 +1,51 @@
+"""A student that trains low-rank adapters (Hu et al. 2021, arXiv:2106.09685), and is saved without them."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_distill.errors import DistillError
+from hf_distill.tasks.base import Task
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    """On every linear layer but a language model's head. Any other head is trained whole."""
+    peft, body = import_peft(), {*model.base_model.modules()} if model.base_model is not model else {*model.modules()}
+    heads = [
+        name
+        for name, each in model.named_children()
+        if each not in body and each is not model.get_output_embeddings() and any(True for _ in each.parameters())
+    ]
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=rf"({'|'.join(heads)})(\..*)?" if heads else None,
+        modules_to_save=heads or None,
+    )
+    return peft.get_peft_model(copy.deepcopy(model), config)
+
+
+def merged(model: Any, weights: dict[str, Tensor], task: Task) -> tuple[Any, dict[str, Tensor]]:
+    """A plain model and its weights. Adapters alone would be lost with their base, which may be on no disk."""
+    base = model.get_base_model()
+    with torch.random.fork_rng(devices=[]):
+        # Built anew, since a sharded model cannot be copied.
+        fresh = import_peft().get_peft_model(
+            task.rebuild(base, copy.deepcopy(base.config)),
+            copy.deepcopy(model.active_peft_config),
+            model.active_adapter,
+        )
+    fresh.load_state_dict(weights)
+    plain = fresh.merge_and_unload()
+    return plain, plain.state_dict()
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise DistillError("Adapters need PEFT. Install hf_distill with its [lora] extra.") from error
+    return peft

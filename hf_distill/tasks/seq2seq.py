@@ -1,0 +1,105 @@
+"""A text for a text, from an encoder and a decoder: translation, summaries and the like."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from sacrebleu import BLEU
+from torch import Tensor
+from transformers import AutoModelForSeq2SeqLM
+
+from hf_distill.data.inputs import Columns
+from hf_distill.data.table import Row, Table
+from hf_distill.errors import DistillError
+from hf_distill.exchanges import Exchange
+from hf_distill.serving.decoders.base import Array, Decoder
+from hf_distill.tasks.base import Batch, real_tokens
+from hf_distill.tasks.base.generating import SCORED, Generating, TokenCollator, perplexity
+from hf_distill.tasks.base.reading import Number, Reader
+from hf_distill.tasks.base.training import Example, label_of
+from hf_distill.texts import UNSPACED
+
+ORDERS = 4
+
+
+class Seq2Seq(Generating):
+    name, pipeline_tag = "seq2seq", "text-generation"
+    model_class, head = AutoModelForSeq2SeqLM, "Seq2SeqLM"
+    main_metric, metrics = "bleu", ("bleu", "perplexity")
+    defaults = {**Generating.defaults, "per_device_train_batch_size": 32}  # noqa: RUF012
+
+    def serving_settings(self, model: Any, processor: Any, max_length: int | None) -> dict[str, Any]:
+        given = model.generation_config
+        start = model.config.decoder_start_token_id if (start := given.decoder_start_token_id) is None else start
+        starts = [each for each in (start, given.forced_bos_token_id) if each is not None]
+        return super().serving_settings(model, processor, max_length) | {"start_ids": starts}
+
+    def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
+        def example(row: Row, value: Any) -> tuple[Any, Any]:
+            exchange = Exchange(*value).as_prompt
+            return tuple(exchange), self.gold(exchange)
+
+        return example
+
+    def gold(self, exchange: Exchange) -> Any:
+        return exchange.completion or None
+
+    def check_example(self, example: Example) -> None:
+        if "input_ids" in example and label_of(example) is None:
+            raise DistillError("A tokenized row needs its target as `labels`. Add those, or give the rows as text.")
+
+    def collator(self, processor: Any) -> Any:
+        return TokenCollator(processor, labels_are_inputs=False)
+
+    def forward(self, model: Any, module: Any, inputs: Batch, names: frozenset[str] | None, **options: Any) -> Any:
+        shifted = module.prepare_decoder_input_ids_from_labels(inputs[SCORED])
+        return super().forward(model, module, {**inputs, "decoder_input_ids": shifted}, names, **options)
+
+    def state_mask(self, inputs: Batch) -> Tensor:
+        return self.output_mask(inputs)
+
+    def prompts(self, batch: Batch) -> list[list[int]]:
+        return [ids[real].tolist() for ids, real in zip(batch["input_ids"], real_tokens(batch))]
+
+    def continued(self, prompt: list[int], written: list[int], settings: Mapping[str, Any]) -> Example:
+        return {"input_ids": prompt, "labels": settings["start_ids"][1:] + written}
+
+    def decide(self, decoder: Decoder, outputs: Sequence[Any]) -> list[Any]:
+        return list(outputs)
+
+    def as_gold(self, answer: Any) -> Any:
+        return answer.written
+
+    def tally(self, answers: Sequence[Any], gold: Sequence[Any], classes: Sequence[str]) -> Array:
+        """BLEU's counts (Papineni et al. 2002, as sacreBLEU takes them), and the loss with its tokens."""
+        is_unspaced = any(re.search(f"[{UNSPACED}]", text) for text in gold)
+        bleu = BLEU(tokenize="zh" if is_unspaced else None, effective_order=True, force=True)
+        found = [bleu.sentence_score(each.written, [text]) for each, text in zip(answers, gold)]
+        return np.array(
+            [
+                (*each.counts, *each.totals, each.sys_len, each.ref_len, answer.loss, len(answer.targets))
+                for each, answer in zip(found, answers)
+            ]
+        )
+
+    def scores(self, tallies: Array, weights: Array) -> dict[str, float]:
+        *counts, loss, tokens = (weights @ tallies).tolist()
+        return {"bleu": _bleu(counts), "perplexity": perplexity(loss, tokens)}
+
+    def errors(self, tallies: Array) -> Array:
+        return 1 - np.array([_bleu(row[:-2]) for row in tallies.tolist()])
+
+    def show(self, label: Any, value: Any, decoder: Decoder) -> str:
+        return label if isinstance(label, str) else label.written
+
+    def quoted(self, value: Any) -> Any:
+        return value[0]
+
+
+def _bleu(counts: Sequence[float]) -> float:
+    *grams, written, wanted = map(round, counts)
+    if not (written or wanted):
+        return 1.0
+    found = BLEU.compute_bleu(grams[:ORDERS], grams[ORDERS:], written, wanted, "exp", effective_order=True)
+    return min(1.0, found.score / 100)

@@ -1,0 +1,56 @@
+"""Where a teacher runs, and in what precision."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from hf_distill.arguments import SHARDED
+from hf_distill.depths import layer_stacks
+from hf_distill.errors import DistillError, first_line
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def computing_dtype(args: Any) -> torch.dtype:
+    """Its own precision, or else the student's mixed one."""
+    mixed = "bf16" if args.bf16 else "fp16" if args.fp16 else getattr(args, "mixed_precision", None)
+    return PRECISIONS.get(args.teacher_dtype or mixed or "", torch.float32)
+
+
+def placed(model: Any, args: Any) -> tuple[Any, torch.device]:
+    """The teacher as it is to run, and its device. The given model keeps its precision, and stays whole."""
+    dtype = PRECISIONS.get(args.teacher_dtype)
+    is_cast = dtype is not None and any(each.dtype != dtype for each in model.parameters())
+    is_sharded = args.teacher_device == SHARDED and args.world_size > 1
+    if is_cast or is_sharded:
+        # Weight by weight, so that no second copy in full precision ever exists. Buffers, such as RoPE's, need theirs.
+        weights = {id(each): nn.Parameter(each.detach().to(dtype or each.dtype), False) for each in model.parameters()}
+        model = copy.deepcopy(model, weights)
+    device = args.device if args.teacher_device in (None, SHARDED) else _available(args.teacher_device)
+    if is_sharded:
+        _shard(model, device, args.world_size)
+    if getattr(model, "hf_device_map", None):
+        return model, model.device
+    return model.to(device), device
+
+
+def _available(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise DistillError(
+            f"teacher_device is {name!r}: {first_line(error)} Use a device such as 'cpu' or 'cuda:1', or {SHARDED!r}."
+        ) from error
+
+
+def _shard(model: nn.Module, device: torch.device, processes: int) -> None:
+    """Its layers alone. The embeddings and the head stay whole, since a language model's head runs apart."""
+    if not (layers := [layer for stack in layer_stacks(model).values() for layer in stack]):
+        raise DistillError(f"A {type(model).__name__} has no stack of layers to shard. Drop teacher_device.")
+    mesh = init_device_mesh(device.type, (processes,))
+    for layer in layers:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True)
