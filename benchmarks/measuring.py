@@ -1,16 +1,19 @@
 """What the benchmarks share. It imports no heavy library, so that a side's memory is its own."""
 
+import multiprocessing
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 from hf_distill.results import as_text
 from hf_distill.texts import Text
 
 TASK_NAME = "text-classification"
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ def read_samples(data: str, classes: Sequence[str], **rows: int) -> dict[str, Sa
 def peak_megabytes() -> float:
     """Of this process, on Linux. `getrusage` would count what its parent held when it was started."""
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+
+
+def in_a_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def show(title: str, rows: Sequence[Sequence[str]]) -> None:

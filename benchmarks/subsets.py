@@ -8,6 +8,8 @@ from pathlib import Path
 
 from datasets import Dataset, concatenate_datasets
 
+from recipes.translation import as_exchange
+
 ALL = 10**9
 # name: (data set, for each split the one that it is drawn from, and the first and the last row after shuffling)
 SUBSETS = {
@@ -20,8 +22,9 @@ SUBSETS = {
     "embeddings": ("stsb", ("train", 0, ALL), ("validation", 0, ALL), ("test", 0, ALL)),
     "few_labels": ("thucnews", ("train", 0, 1000), ("validation", 0, 1000), ("test", 0, 3000)),
     "zero_shot": ("sst2", ("train", 0, 6000), ("validation", 0, 300), ("test", 0, 600)),
-    "causal_lm": ("wikitext2", ("train", 0, 3000), ("validation", 0, 100), ("test", 0, 300)),
+    "causal_lm": ("wikitext2", ("train", 0, 2000), ("validation", 0, 60), ("test", 0, 200)),
     "translation": ("multi30k", ("train", 0, 8000), ("validation", 0, 200), ("test", 0, ALL)),
+    "chat": ("squad", ("train", 0, 600), ("validation", 0, 30), ("validation", 200, 260)),
 }
 MORE_SENTENCES = {"multi30k": "en", "mrpc": "sentence1", "squad": "question", "go_emotions": "text"}
 SENTENCES_OF_EACH = 6000
@@ -45,6 +48,12 @@ def with_more_sentences(splits: dict[str, Dataset], data: Path) -> Dataset:
     )
 
 
+def as_chat(row: dict[str, str]) -> dict[str, list[dict[str, str]]]:
+    """A question, and its paragraph as a long answer."""
+    turns = {"user": row["question"], "assistant": row["context"]}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="A folder for each data set, with a Parquet file for each split.")
@@ -52,6 +61,8 @@ def main() -> None:
     flags = parser.parse_args()
     for name, (source, *parts) in SUBSETS.items():
         found = [part(flags.data / source / f"{split}.parquet", start, end) for split, start, end in parts]
+        if rewrite := {"chat": as_chat, "translation": as_exchange}.get(name):
+            found = [each.map(rewrite, remove_columns=each.column_names) for each in found]
         splits = dict(zip(("train", "validation", "test"), found))
         if name == "embeddings":
             splits["train"] = with_more_sentences(splits, flags.data)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
 from hf_distill import parsing
@@ -101,6 +102,7 @@ class DistillationArguments(TrainingArguments):
         self._check_writing()
         self._check_placing()
         super().__post_init__()
+        self._check_sharding()
 
     def _check_writing(self) -> None:
         self.on_policy, self.jsd_beta = float(self.on_policy), float(self.jsd_beta)
@@ -120,6 +122,18 @@ class DistillationArguments(TrainingArguments):
                 "A sharded teacher runs on all processes in step, which rules out teacher_cache='on' and "
                 "teacher_completions. Drop that, or use teacher_dtype in place of sharding."
             )
+
+    def _check_sharding(self) -> None:
+        """These settings act on every model that is loaded, and would leave a teacher without its weights."""
+        if getattr(self.deepspeed_plugin, "zero_stage", None) == 3:
+            raise DistillError("ZeRO stage 3 would take the teacher apart as it loads. Use stage 2, or FSDP2.")
+        if all(map(parse_flag_from_env, ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"))):
+            raise DistillError(
+                "With fsdp_cpu_ram_efficient_loading, only the first process would load the teacher's weights. "
+                "Set it to false."
+            )
+        if self.teacher_ema and (self.fsdp or self.deepspeed_plugin or parse_flag_from_env("ACCELERATE_USE_FSDP")):
+            raise DistillError("teacher_ema follows one whole student. Drop FSDP or DeepSpeed, or drop it.")
 
 
 def _check_losses(setting: str, names: Iterable[str], known: Collection[str]) -> None:

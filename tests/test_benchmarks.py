@@ -2,7 +2,10 @@
 
 import re
 
-from tests import tiny
+import pytest
+from datasets import Dataset
+
+from tests import tiny, writers
 
 
 def benchmark(name, *flags):
@@ -27,3 +30,18 @@ def test_training(trained_teacher):
 def test_serving(exported):
     flags = ["--student", exported, "--data", tiny.write_csv("a.csv", tiny.reviews(160)), "--threads", 1]
     assert re.search(r"Validation accuracy +100.00", benchmark("serving", *flags, "--peers"))
+
+
+def test_the_memory_of_the_loss():
+    table = benchmark("loss_memory", "--tokens", 64, "--vocabulary", 500, "--width", 8)
+    plain, chunked = map(float, re.findall(r"^(?:Plain|In chunks) +([\d.]+)", table, re.MULTILINE))
+    assert chunked == pytest.approx(plain, abs=1e-4)
+
+
+def test_language_models():
+    for split, count in (("train", 16), ("validation", 12), ("test", 12)):
+        Dataset.from_list(writers.chats(count)).to_parquet(f"chats/{split}.parquet")
+    flags = ["--teacher", writers.save(writers.teacher(), "teacher"), "--data", "chats", "--rows", 16, "--layers", 2]
+    table = benchmark("language_models", *flags, "--sides", "ours-stored")
+    whole, top = map(float, table.split()[-2:])
+    assert 0 < top <= whole

@@ -1,5 +1,6 @@
 """Each page's Python blocks and `hf-distill` commands run, in order, with tiny models under the real names."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hf_distill.cli import main
-from tests import tiny
+from tests import tiny, writers
 
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # The commands in benchmarks.md are those of running.md, on data sets that the tests do not have.
@@ -34,6 +35,8 @@ def test_the_examples_run(page, hub, monkeypatch):
         tiny.save(classifier, "hosted/classifier", tiny.tokenizer(kind="DistilBert")),
     )
     hub.host("google-bert/bert-base-uncased", tiny.save(tiny.model(layers=4, spread=0.02).base_model, "hosted/base"))
+    hub.host("HuggingFaceTB/SmolLM2-135M-Instruct", writers.save(writers.teacher(), "hosted/chat"))
+    Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in writers.chats(60)))
     rows = [(text, "positive" if label == "good" else "negative") for text, label in tiny.reviews(80)]
     for path in ("reviews.csv", "new_reviews.csv"):
         tiny.write_csv(path, rows)

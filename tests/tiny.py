@@ -205,6 +205,6 @@ def python(*words, check=True, executable=sys.executable, **options):
     return result
 
 
-def torchrun(*words):
+def torchrun(*words, **options):
     return python("-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d",
-                  "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", *words)  # fmt: skip
+                  "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", *words, **options)  # fmt: skip

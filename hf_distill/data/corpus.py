@@ -69,10 +69,12 @@ class Corpus:
         return sum((self.counts[name] for name in splits or self.splits), Counter())
 
     def summary(self) -> str:
-        labels = f"labels from {listed(self.label_columns)}" if self.label_columns else "no labels"
+        labels = f", labels from {listed(self.label_columns)}" if self.label_columns else ", no labels"
+        if self.label_columns and {*self.label_columns} <= {*self.columns.texts}:  # a completion is its own label
+            labels = ""
         labels += f", soft labels from {self.soft_column!r}" if self.soft_column else ""
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
-        return f"Read {sum(map(len, self.splits.values())):,} rows: {self.columns}, {labels}{skipped}."
+        return f"Read {sum(map(len, self.splits.values())):,} rows: {self.columns}{labels}{skipped}."
 
 
 def in_order(tables: Mapping[str, Sequence[Table]], needed: str) -> list[Table]:

@@ -39,8 +39,13 @@ class PublishingTrainer(Trainer):
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Save a plain transformers model, its tokenizer, `distillation.json` and a model card."""
-        self._saving_checkpoint = _internal_call
-        super().save_model(os.fspath(output_dir or self.args.output_dir), _internal_call)
+        self._save_whole(os.fspath(output_dir or self.args.output_dir), _internal_call, may_push=not _internal_call)
+
+    def _save_whole(self, folder: str, is_checkpoint: bool, may_push: bool) -> None:
+        self._saving_checkpoint = is_checkpoint
+        if self.is_fsdp_enabled and "FULL" not in str(self.accelerator.state.fsdp_plugin.state_dict_type):
+            self._save(folder, self.accelerator.get_state_dict(self.model))  # the Trainer would write nothing
+        super().save_model(folder, _internal_call=not may_push)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """Unlike the stock method, this writes no `training_args.bin`, which would hold `hub_token` in clear."""
@@ -138,8 +143,7 @@ class PublishingTrainer(Trainer):
 
     def _save_student(self, folder: str | Path) -> None:
         """`save_model`, without the push that it starts when `push_to_hub` is set."""
-        self._saving_checkpoint = False
-        super().save_model(os.fspath(folder), _internal_call=True)
+        self._save_whole(os.fspath(folder), is_checkpoint=False, may_push=False)
 
 
 def _warn_of_failure(upload: Future[Any]) -> None:

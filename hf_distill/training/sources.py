@@ -24,8 +24,8 @@ def check_one_source(has_models: bool, args: DistillationArguments) -> None:
 def moving_average(student: Any, args: Any, is_replaced: bool) -> MovingAverage | None:
     if not args.teacher_ema:
         return None
-    if is_replaced or args.fsdp or args.deepspeed:
-        raise DistillError("teacher_ema follows one whole student. Drop model_init, FSDP or DeepSpeed, or drop it.")
+    if is_replaced:
+        raise DistillError("teacher_ema follows one whole student. Drop model_init, or drop it.")
     return MovingAverage(student)
 
 
