@@ -117,10 +117,10 @@ class DistillationArguments(TrainingArguments):
             raise DistillError(f"teacher_dtype is {self.teacher_dtype!r}. Use 'bf16' or 'fp16'.")
         if self.teacher_ema and (self.teacher_dtype or self.teacher_device):
             raise DistillError("A moving average stays beside the student. Drop teacher_dtype and teacher_device.")
-        if self.teacher_device == SHARDED and (self.teacher_cache == "on" or self.teacher_completions):
+        if self.teacher_device == SHARDED and self.teacher_cache == "on":
             raise DistillError(
-                "A sharded teacher runs on all processes in step, which rules out teacher_cache='on' and "
-                "teacher_completions. Drop that, or use teacher_dtype in place of sharding."
+                "A sharded teacher runs on all processes in step, which rules out teacher_cache='on'. Drop that, or "
+                "use teacher_dtype in place of sharding."
             )
 
     def _check_sharding(self) -> None:

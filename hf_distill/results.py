@@ -27,7 +27,8 @@ HEADINGS = {
 ERRORS = ("rmse", "perplexity", "bits_per_byte")
 """The scores that are no percentages, and better when lower."""
 OTHER_TOKENIZER = (
-    "The teacher has another tokenizer, so the student learns from the text that it writes, and not from its logits."
+    "The teacher has another tokenizer, so the student learns from the text that it writes, in place of its logits "
+    "and of the data's own completions."
 )
 
 

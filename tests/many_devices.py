@@ -28,6 +28,11 @@ def stream():
     return {"train_dataset": datasets.Dataset.from_list(writers.pairs(ROWS)).to_iterable_dataset(), "max_steps": 3}
 
 
+def _rows_of(shards):
+    for shard in shards:
+        yield from shard
+
+
 def machines():
     """Each has a working folder, and so a cache, of its own."""
     found = {}
@@ -38,6 +43,10 @@ def machines():
             each.train()
             held = sum(getattr(part, "to_local", part.detach)().numel() for part in each.teacher_model.parameters())
             found[kind, name] = {"weights": tiny.weights(each), "rows": sum(rows), "held": held}
+    rows = writers.pairs(24)
+    shards = datasets.IterableDataset.from_generator(_rows_of, gen_kwargs={"shards": [rows[:16], rows[16:]]})
+    (each := trainer("writer", 8, train_dataset=shards, max_steps=1, gradient_accumulation_steps=2)).train()
+    found["uneven"] = tiny.weights(each)
     (each := trainer("writer", 8, **stream())).train()
     each.save_model("student")
     torch.save(found | {"stream": tiny.weights(each)}, "found.pt")

@@ -107,7 +107,7 @@ def test_a_graph_that_disagrees_with_pytorch_is_discarded(trained_teacher, expor
         onnx.save(model, staging / "onnx/model.onnx")
         return {}
 
-    monkeypatch.setattr(export, "write_graphs", swap_mask_and_segments)
+    monkeypatch.setattr(export.convert, "write_graphs", swap_mask_and_segments)
     with pytest.raises(DistillError, match="outputs differ from PyTorch's by"):
         export_onnx(trained_teacher, "out")
     assert list(Path("out").iterdir()) == []

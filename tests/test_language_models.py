@@ -6,14 +6,17 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling
 
 from hf_distill import DistillationTrainer, DistillError, Term, distill, make_student
 from hf_distill.cli import main
+from hf_distill.exchanges import TEXT, Exchange
 from hf_distill.losses import chunked
 from hf_distill.packing import PACKABLE, packing
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.tasks import TASKS
 from tests import tiny, writers
 from tests.writers import END, said
 
@@ -324,3 +327,38 @@ def test_make_student_keeps_the_decoders_first_and_last_layer(architecture):
 def test_what_cannot_work_is_refused_before_training(rows, options, message):
     with pytest.raises(DistillError, match=message):
         writers.trainer("llama", rows, **options)
+
+
+def test_each_window_and_a_shortened_prompt_keep_the_token_that_starts_a_text():
+    tokenizer = writers.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<open> $A", special_tokens=[("<open>", writers.OPEN)]
+    )
+    feeder = TASKS["causal-lm"].decoder(writers.model(), tokenizer, 16).feeder
+    whole = tokenizer(text := " ".join(row["prompt"] for row in writers.pairs(4)))["input_ids"]
+    lines = feeder.lines(Exchange(text, form=TEXT))
+    assert {line.ids[0] for line in lines} == {writers.OPEN}
+    assert max(map(len, lines)) == 16
+    assert [token for line in lines for token in feeder.targets(line)] == [*whole[1:], writers.END]
+    assert feeder.shortened(whole, 8) == [writers.OPEN, *whole[-7:]]
+
+
+def test_a_base_student_stops_where_its_template_ends_a_turn():
+    tokenizer = writers.tokenizer()
+    tokenizer.eos_token = "<pad>"
+    options = {"model": writers.model(eos_token_id=writers.PAD), "processing_class": tokenizer}
+    trainer = writers.trainer("llama", writers.chats(), **options)
+    assert trainer.model.generation_config.eos_token_id == [writers.PAD, writers.END]
+
+
+def test_a_padding_token_that_was_added_leaves_the_logits_shared():
+    tokenizer = writers.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    options = {"processing_class": tokenizer, "teacher_processing_class": writers.tokenizer()}
+    assert tiny.logged(writers.trained(model=writers.model(vocab_size=len(tokenizer)), **options), "soft_loss")[0] > 0
+
+
+def test_references_under_another_name_are_not_passed_over():
+    data = tiny.write_csv("a.csv", [(text, text) for text, _ in tiny.reviews(40)], header=("text", "german"))
+    with pytest.raises(DistillError, match="could be in 'german'"):
+        distill(writers.save(writers.teacher("t5"), "teacher"), None, data, "run", student_layers=1)

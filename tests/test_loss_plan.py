@@ -168,7 +168,7 @@ def test_a_run_weighs_the_hidden_states_less_where_the_classes_are_many(count, e
             "output_dir": "run",
         }
     )
-    build_student(run, prepare(run, tmp_path, None, None))
+    build_student(run, prepare(run, tmp_path))
     assert (run.args.hidden_loss, run.args.balance_losses) == expected
 
 

@@ -19,7 +19,7 @@ from hf_distill.workflows.flags import read_flags
 from tests import tiny
 
 ROWS = tiny.reviews(150, seed=11)
-QUICK = {"student_layers": 1, "data": "reviews.csv", "output_dir": "run", "threads": 1, "baseline": False}
+QUICK = {"student_layers": 1, "data": "reviews.csv", "output_dir": "run", "threads": 1, "baseline": False, "augment": 0}
 
 OWN_CODE = """
 from pathlib import Path

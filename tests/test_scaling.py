@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from hf_distill import DistillError
 from hf_distill.cli import main
-from tests import many_devices, tiny
+from tests import many_devices, tiny, writers
 
 KINDS = ("classifier", "writer")
 
@@ -44,6 +44,8 @@ def test_two_launchers_are_two_machines_without_a_shared_disk():
         assert first[kind, "cached"]["rows"] + second[kind, "cached"]["rows"] <= many_devices.ROWS + 16
         assert first[kind, "sharded"]["held"] < 0.9 * first[kind, "cached"]["held"]
     assert (first["stream"] - tiny.weights(alone("writer", **many_devices.stream()))).abs().max() < 2e-5
+    whole = writers.trained("llama", writers.pairs(24), per_device_train_batch_size=24, hidden_weight=0.5)
+    assert (first["uneven"] - tiny.weights(whole)).abs().max() < 2e-5
     assert [Path(rank, "student").exists() for rank in "01"] == [True, False]
 
 

@@ -13,7 +13,7 @@ from hf_distill.texts import Input, Text
 
 CHAT_NAMES = ("messages", "conversations", "conversation", "chat")
 PROMPT_NAMES = ("prompt", "source", "src", "input", "instruction", "question", "context", "article", "document")
-COMPLETION_NAMES = ("completion", "response", "summary", "tgt", "target", "output", "answer")
+COMPLETION_NAMES = ("completion", "response", "summary", "tgt", "target", "output", "answer", "highlights")
 AFTER_A_TEXT = COMPLETION_NAMES[:3]
 """Beside a column named text, the other names may as well be a classifier's labels."""
 

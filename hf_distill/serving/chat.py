@@ -16,7 +16,8 @@ def render(settings: Mapping[str, Any], messages: Sequence[Any], add_generation_
             "tokenizer's chat_template, or give prompts as plain text."
         )
     template = _compiled(settings["chat_template"])
-    known = {"tools": None, "documents": None, **settings["special_tokens"]}
+    now = datetime.fromisoformat(settings["date"]) if "date" in settings else datetime.now()
+    known = {"tools": None, "documents": None, "strftime_now": now.strftime, **settings["special_tokens"]}
     try:
         return template.render(messages=messages, add_generation_prompt=add_generation_prompt, **known)
     except Exception as error:  # a template is the model's code, and may raise anything
@@ -44,12 +45,8 @@ def _compiled(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    return environment.from_string(source, {"raise_exception": _refuse, "strftime_now": _now})
+    return environment.from_string(source, {"raise_exception": _refuse})
 
 
 def _refuse(message: str) -> None:
     raise ValueError(message)
-
-
-def _now(form: str) -> str:
-    return datetime.now().strftime(form)

@@ -56,6 +56,7 @@ class Sequences(Tokens):
     def __init__(self, definition: str, settings: Mapping[str, Any]) -> None:
         super().__init__(definition, settings)
         self.vocabulary, self.stop_ids = Vocabulary(definition), settings["stop_ids"]
+        self._first_ids = commonprefix([self.vocabulary.ids(text) for text in ("", "a")])  # noqa: RUF071
 
     def prompt(self, exchange: Exchange) -> Ids:
         if exchange.is_chat:
@@ -63,7 +64,8 @@ class Sequences(Tokens):
         return self._opened(exchange.prompt) or self.stop_ids[:1] or [0]
 
     def shortened(self, prompt: Ids, new_tokens: int) -> Ids:
-        return prompt[-(self.max_length - min(new_tokens, self.max_length // 2)) :]
+        lead, room = self._lead(prompt), self.max_length - min(new_tokens, self.max_length // 2)
+        return lead + prompt[len(lead) :][len(lead) - room :]
 
     def lines(self, exchange: Exchange) -> list[Line]:
         """A long sequence makes several, in which each scored token is scored once."""
@@ -87,6 +89,10 @@ class Sequences(Tokens):
         if rows[0].sampling is None:
             return feed | {"labels": padded([row.labels or [] for row in rows], UNSCORED)}
         return feed | {"sampling": rows[0].sampling, "numbers": [row.number for row in rows]}
+
+    def _lead(self, ids: Ids) -> Ids:
+        """The token that starts every text. It stays when the start is cut off, as some models fail without it."""
+        return list(self._first_ids) if ids[: len(self._first_ids)] == self._first_ids else []
 
     def _opened(self, text: str) -> Ids:
         """With any token that the tokenizer starts a text with, but not one that it ends it with."""
@@ -133,10 +139,14 @@ class Sequences(Tokens):
 
     def _windows(self, whole: Line) -> Iterator[Line]:
         """A prompt that leaves its completion too little room loses its start."""
-        limit, labels = self.max_length, whole.labels or []
+        limit, labels, lead = self.max_length, whole.labels or [], self._lead(whole.ids)
         first = next((place for place, token in enumerate(labels) if token != UNSCORED), 0)
-        for start in range(max(0, min(len(whole) - limit, first - limit // 2)), len(whole) - 1, limit - 1):
-            line = Line(whole.ids[start : start + limit], [UNSCORED, *labels[start + 1 : start + limit]])
+        start, end = max(0, min(len(whole) - limit + len(lead), first - limit // 2)) * (len(whole) > limit), 0
+        while end < len(whole):
+            before = lead if start else []
+            end = start + limit - len(before)
+            line = Line(before + whole.ids[start:end], [UNSCORED] * (len(before) + 1) + labels[start + 1 : end])
+            start = end - 1
             if self.targets(line):
                 yield line
 

@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from hf_distill.data.columns import holds
-from hf_distill.data.exchanges import is_chat
+from hf_distill.data.columns import holds, plain
+from hf_distill.data.exchanges import PROMPT_NAMES, is_chat
 from hf_distill.data.table import Table
 from hf_distill.exchanges import Exchange
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.serving.decoders.base import Array
 from hf_distill.serving.decoders.texts import Reading
 from hf_distill.tasks.base import Batch, real_tokens
-from hf_distill.tasks.base.generating import SCORED, Generating, TokenCollator, perplexity
+from hf_distill.tasks.base.generating import SCORED, Generating, perplexity
+from hf_distill.tasks.base.token_batches import TokenCollator
 from hf_distill.tasks.base.training import Example
 
 OWN_TOKENS = ()
@@ -40,7 +41,9 @@ class CausalLM(Generating):
     main_metric, metrics = "accuracy", ("perplexity", "bits_per_byte", "accuracy")
 
     def find_labels(self, tables: Sequence[Table], texts: Sequence[str], named: str | None) -> tuple[str, ...]:
-        return tuple(texts[-1:] if holds(tables[0], texts[0], is_chat) else texts[1:])
+        if holds(tables[0], texts[0], is_chat):
+            return tuple(texts[-1:])
+        return super().find_labels(tables, texts, named) if plain(texts[0]) in PROMPT_NAMES else tuple(texts[1:])
 
     def gold(self, exchange: Exchange) -> Any:
         return OWN_TOKENS if exchange.is_whole else None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sacrebleu import BLEU
 from torch import Tensor
+from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM
 
 from hf_distill.data.inputs import Columns
@@ -15,8 +16,9 @@ from hf_distill.errors import DistillError
 from hf_distill.exchanges import Exchange
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, real_tokens
-from hf_distill.tasks.base.generating import SCORED, Generating, TokenCollator, perplexity
+from hf_distill.tasks.base.generating import SCORED, Generating, perplexity
 from hf_distill.tasks.base.reading import Number, Reader
+from hf_distill.tasks.base.token_batches import TokenCollator
 from hf_distill.tasks.base.training import Example, label_of
 from hf_distill.texts import UNSPACED
 
@@ -30,9 +32,12 @@ class Seq2Seq(Generating):
     defaults = {**Generating.defaults, "per_device_train_batch_size": 32}  # noqa: RUF012
 
     def serving_settings(self, model: Any, processor: Any, max_length: int | None) -> dict[str, Any]:
-        given = model.generation_config
-        start = model.config.decoder_start_token_id if (start := given.decoder_start_token_id) is None else start
-        starts = [each for each in (start, given.forced_bos_token_id) if each is not None]
+        if hasattr(processor, "tgt_lang"):
+            raise DistillError(
+                f"A {type(processor).__name__} marks each text with its language, which hf_distill does not. Use a "
+                "model that is told its task in the prompt, such as T5, or one for a single task, such as BART."
+            )
+        starts = [each for each in (_start_id(model), model.generation_config.forced_bos_token_id) if each is not None]
         return super().serving_settings(model, processor, max_length) | {"start_ids": starts}
 
     def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
@@ -53,7 +58,7 @@ class Seq2Seq(Generating):
         return TokenCollator(processor, labels_are_inputs=False)
 
     def forward(self, model: Any, module: Any, inputs: Batch, names: frozenset[str] | None, **options: Any) -> Any:
-        shifted = module.prepare_decoder_input_ids_from_labels(inputs[SCORED])
+        shifted = functional.pad(inputs[SCORED][:, :-1].clamp(min=0), (1, 0), value=_start_id(module))
         return super().forward(model, module, {**inputs, "decoder_input_ids": shifted}, names, **options)
 
     def state_mask(self, inputs: Batch) -> Tensor:
@@ -95,6 +100,11 @@ class Seq2Seq(Generating):
 
     def quoted(self, value: Any) -> Any:
         return value[0]
+
+
+def _start_id(model: Any) -> int:
+    given = model.generation_config.decoder_start_token_id
+    return model.config.decoder_start_token_id if given is None else given
 
 
 def _bleu(counts: Sequence[float]) -> float:

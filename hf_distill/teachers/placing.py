@@ -38,6 +38,13 @@ def placed(model: Any, args: Any) -> tuple[Any, torch.device]:
     return model.to(device), device
 
 
+def device_for_scoring(args: Any) -> torch.device:
+    """A report scores the whole teacher in fp32. One that had to be halved or sharded may fit only the host."""
+    if args.teacher_dtype or args.teacher_device == SHARDED:
+        return torch.device("cpu")
+    return torch.device(args.teacher_device or args.device)
+
+
 def _available(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device

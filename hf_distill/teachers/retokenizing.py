@@ -16,11 +16,12 @@ USUAL_COLUMNS = (("question", "context"), ("text", "text_pair"), ("text",))
 PROBES = ("Hello, WORLD! It's  12.5% naïve Café.", "NBA总决赛：第3场 😀", "Привет\tмир ﬁn")
 
 
-def same_tokens(student: Any, teacher: Any) -> bool:
+def same_tokens(student: Any, teacher: Any, may_have_more: bool = False) -> bool:
     """Whether two tokenizers give the same ids. An equal vocabulary is not enough: one of them may lower-case."""
     if student is teacher:
         return True
-    if student.get_vocab() != teacher.get_vocab():
+    smaller, larger = sorted((each.get_vocab().items() for each in (student, teacher)), key=len)
+    if not (smaller <= larger if may_have_more else smaller == larger):
         return False
     texts = list(PROBES)
     return bool(student(texts, texts[::-1])["input_ids"] == teacher(texts, texts[::-1])["input_ids"])

@@ -14,6 +14,8 @@ import xxhash
 from hf_distill.errors import DistillError
 
 CACHE_FOLDER, SUFFIX = "teacher_cache", ".teacher-cache"
+NEVER_EVICTED = "completions-"
+"""Files whose names start so are small, and slow to write again."""
 FREE_BYTES_KEPT = 2 * 10**9
 """The cache must never take the room that the next checkpoint needs."""
 LOCK_TIMEOUT_SECONDS = 60
@@ -87,7 +89,7 @@ class RowStore:
                 files[path] = path.stat()
         excess = needed + sum(file.st_size for file in files.values()) - self.max_bytes
         for path in sorted(files.keys() - self.in_use, key=lambda path: files[path].st_mtime):
-            if excess > 0:
+            if excess > 0 and not path.name.startswith(NEVER_EVICTED):
                 path.unlink(missing_ok=True)
                 excess -= files[path].st_size
         return bool(files) and excess <= 0 and shutil.disk_usage(self.path.parent).free > needed + FREE_BYTES_KEPT

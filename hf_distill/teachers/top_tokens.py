@@ -30,8 +30,6 @@ def top_token_cells(teacher: TorchPredictor, inputs: Sequence[Any], batch_size: 
     task: Any = teacher.task
     feeder = teacher.decoder.feeder
     by_input = [feeder.lines(Exchange(*each)) for each in inputs]
-    if bare := [each for each, own in zip(inputs, by_input) if not (own or task.gold(Exchange(*each)) is not None)]:
-        raise DistillError(f"The prompt {bare[0][0]!r:.60} has no completion to label. Add one, or drop the row.")
     lines, found = [line for own in by_input for line in own], dict[int, Any]()
     for batch in length_batches(list(map(len, lines)), batch_size, teacher.tokens_in_a_batch):
         logits = task.logits(teacher.model, teacher.tensors(feeder.feed([lines[index] for index in batch])))

@@ -9,26 +9,29 @@ import xxhash
 from accelerate.utils import gather_object
 
 from hf_distill.arguments import SHARDED
+from hf_distill.console import say
 from hf_distill.errors import DistillError
 from hf_distill.exchanges import Exchange
 from hf_distill.inference import TorchPredictor
 from hf_distill.models import autocast, fingerprint
 from hf_distill.serving.sequences import Sampling
 from hf_distill.teachers.placing import computing_dtype, placed
-from hf_distill.teachers.store import store_opener
+from hf_distill.teachers.store import NEVER_EVICTED, store_opener
 
 FORMAT_VERSION = 1
 PROMPTS_IN_A_BATCH = 64
 
 
 class Writer:
+    _warned = False
+
     def __init__(self, teacher: TorchPredictor, args: Any) -> None:
         if args.teacher_device == SHARDED:
             raise DistillError("A sharded teacher cannot write completions. Use teacher_dtype in place of sharding.")
         self.teacher, self.args, self.dtype = copy.copy(teacher), args, computing_dtype(args)
         self.sampling = Sampling(args.max_new_tokens, args.sampling_temperature or 0.0, seed=args.seed)
         identity = (FORMAT_VERSION, fingerprint(teacher.model), self.dtype, self.sampling, teacher.decoder.settings)
-        name = xxhash.xxh3_128_hexdigest(repr(identity).encode())
+        name = NEVER_EVICTED + xxhash.xxh3_128_hexdigest(repr(identity).encode())
         self.store = None if args.teacher_cache == "off" else store_opener(args)(name)
 
     def complete(self, exchanges: Sequence[Exchange], together: bool) -> list[Exchange]:
@@ -46,6 +49,9 @@ class Writer:
         self.teacher.model, device = placed(self.teacher.model, self.args)
         with autocast(device, self.dtype):
             written = self.teacher.write(list(openings.values()), self.sampling, PROMPTS_IN_A_BATCH)
+        if not self._warned and (cut := sum(not each.ended for each in written)) > len(written) / 2:
+            self._warned = True
+            say(f"{cut} of {len(written)} completions were cut at max_new_tokens ({self.sampling.max_new_tokens}).")
         rows = {key: json.dumps(each).encode() for key, each in zip(openings, written)}
         if self.store:
             self.store.write(rows)

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from hf_distill.data.sampler import SimilarLengthSampler
+from hf_distill.errors import DistillError
 from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch, Task, Unit
 from hf_distill.training.loss_plan import Balance
@@ -28,6 +30,7 @@ class CountingTrainer(Trainer):
         self._term_sums: dict[str, Tensor] = {}
         self._weighted_sums: dict[str, Tensor] = {}
         self._steps_summed = 0
+        self._filler: Any = None
         self._real_rows: Tensor | None = None
         self._eval_totals: dict[str, Any] = defaultdict(float)
         self.finite_check, self.transfer = FiniteCheck(), Transfer()
@@ -51,6 +54,8 @@ class CountingTrainer(Trainer):
         The Trainer averages over batches and DDP over processes, so the divisor is the mean count of a batch.
         """
         batches = [self.mark_real_rows(batch) for _, batch in zip(range(num_batches), epoch_iterator)]
+        if self.accelerator.num_processes > 1 and isinstance(self.train_dataset, IterableDataset):
+            batches = self._as_many_as_the_others(batches, device)
         if not batches:
             return batches, None
         for batch in batches:
@@ -63,6 +68,16 @@ class CountingTrainer(Trainer):
         self._steps_summed += 1
         divisors = counts / (len(batches) * self.accelerator.num_processes)
         return self.transfer.send(batches, device), dict(zip(UNITS, divisors))
+
+    def _as_many_as_the_others(self, batches: list[dict[str, Any]], device: torch.device) -> list[dict[str, Any]]:
+        """A stream's shards may differ in length. A process whose own has ended runs a batch that does not count."""
+        if batches:
+            self._filler = {**batches[-1], REAL_ROWS: torch.zeros_like(self.task.unit_masks(batches[-1])["example"])}
+        own = torch.tensor([[len(batches), self._filler is None]], device=device)
+        most, any_is_empty = self.accelerator.gather(own).amax(0).tolist()
+        if any_is_empty:
+            raise DistillError("A process got no rows of the stream. Give it a shard with rows for each process.")
+        return batches + [self._filler] * (most - len(batches))
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         # Taken out of the batch, which a subclass's own `compute_loss` may hand to a model as it is.

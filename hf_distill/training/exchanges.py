@@ -22,10 +22,12 @@ from hf_distill.teachers.writer import Writer
 from hf_distill.training.setup import first_examples
 
 ROWS_AT_A_TIME = 256
+DATE_IN_TRAINING = "2025-01-01"
+"""Some chat templates write today's date, with which a run would have other rows when it is resumed tomorrow."""
 
 
 @dataclass
-class Tokenizer:
+class ExchangeEncoder:
     task: Any
     decoder: Any
     args: Any
@@ -39,12 +41,12 @@ class Tokenizer:
     @classmethod
     def for_models(
         cls, task: Any, student: tuple[Any, Any], teachers: Sequence[tuple[Any, Any]], args: Any
-    ) -> tuple["Tokenizer", bool]:
+    ) -> tuple["ExchangeEncoder", bool]:
         """Each model comes with its tokenizer. The answer also says whether the teachers' logits are of any use."""
         if student[0] is None or not task.can_serve(student[1]):
             raise DistillError("A language model needs its fast tokenizer. Pass it as processing_class.")
         sides = [(model, task.load_processor(model) if own is None else own) for model, own in teachers]
-        shared = all(own is None or same_tokens(student[1], own) for _, own in sides)
+        shared = all(own is None or same_tokens(student[1], own, may_have_more=True) for _, own in sides)
         if not shared and (len(sides) > 1 or args.on_policy or args.hidden_weight or args.losses):
             raise DistillError(
                 f"{OTHER_TOKENIZER} Use one teacher and no on_policy, hidden_weight or losses, or a student with the "
@@ -58,7 +60,10 @@ class Tokenizer:
             teacher = TorchPredictor(task, model, own, task.decoder(model, own, args.max_length))
         reading = [student[0], *(model for model, _ in sides if shared)]
         context = min(task.serving_settings(model, student[1], None)["context"] for model in reading)
-        decoder = task.decoder(*student, min(context, args.max_length or task.usual_length), context=context)
+        length = min(context, args.max_length or task.usual_length)
+        decoder = task.decoder(*student, length, context=context, date=DATE_IN_TRAINING)
+        if decoder.settings["chat_template"]:  # so that transformers stops the saved student where `Predictor` does
+            student[0].generation_config.eos_token_id = decoder.settings["stop_ids"]
         return cls(task, decoder, args, teacher, args.teacher_completions or not shared), shared
 
     def __call__(self, dataset: Any, training: bool) -> Any:

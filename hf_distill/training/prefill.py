@@ -14,8 +14,8 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from hf_distill.console import progress
 from hf_distill.serving.batching import length_batches
 from hf_distill.tasks.base import Batch
-from hf_distill.tasks.base.generating import TokenCollator
 from hf_distill.tasks.base.groups import GroupCollator, is_group
+from hf_distill.tasks.base.token_batches import TokenCollator
 from hf_distill.teachers.cache import CachedTeacher
 from hf_distill.teachers.store import cache_folder
 from hf_distill.teachers.views import TeacherCollator

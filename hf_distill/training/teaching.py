@@ -28,7 +28,7 @@ from hf_distill.teachers.views import TEACHER_PREFIX, TeacherCollator
 from hf_distill.training.class_weights import class_weights
 from hf_distill.training.context import LossContext, TeacherOutputs
 from hf_distill.training.counting import REAL_ROWS
-from hf_distill.training.exchanges import Tokenizer
+from hf_distill.training.exchanges import ExchangeEncoder
 from hf_distill.training.fitting import FittingTrainer
 from hf_distill.training.guards import check_collator, check_dataset_labels, watching
 from hf_distill.training.loss_plan import LossPlan
@@ -43,7 +43,7 @@ class TeachingTrainer(FittingTrainer):
     """All of `DistillationTrainer` but its loss."""
 
     data_collator: Any
-    _tokenizer: Any
+    _encoder: Any
 
     def __init__(
         self,
@@ -74,7 +74,9 @@ class TeachingTrainer(FittingTrainer):
             if processing_class is None and not isinstance(model, nn.Module):
                 processing_class = task.load_processor(model)
             model = load_student(model, task, teachers, args.seed)
-        self.provenance, self._tokenizer = {}, None
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise DistillError("A learned prompt cannot be merged into a plain student. Use LoRA adapters.")
+        self.provenance, self._encoder = {}, None
         if task.generates:
             if compute_loss_func is not None:
                 raise DistillError(
@@ -85,11 +87,11 @@ class TeachingTrainer(FittingTrainer):
                 processing_class = task.load_processor(model)
             student = model or trainer_options.get("model_init", lambda: None)(), processing_class
             sides = list(zip(teachers, processors_of(teachers, teacher_processing_class)))
-            self._tokenizer, shares_tokens = Tokenizer.for_models(task, student, sides, args)
+            self._encoder, shares_tokens = ExchangeEncoder.for_models(task, student, sides, args)
             if not shares_tokens:
                 self.provenance = {"teachers": [describe_teacher(teachers[0])], "other_tokenizer": True}
                 teachers, teacher_processing_class = [], None
-            train_dataset, eval_dataset = self._tokenizer(train_dataset, True), self._tokenizer(eval_dataset, False)
+            train_dataset, eval_dataset = self._encoder(train_dataset, True), self._encoder(eval_dataset, False)
             self._examples = examples = first_examples(train_dataset)
         if isinstance(train_dataset, IterableDataset) and args.accelerator_config.dispatch_batches is None:
             args.accelerator_config.dispatch_batches = False  # or all processes' batches would need one length
@@ -166,16 +168,16 @@ class TeachingTrainer(FittingTrainer):
             self.data_collator = for_evaluation
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        is_new = self._tokenizer and not isinstance(eval_dataset, str)
-        return super().get_eval_dataloader(self._tokenizer(eval_dataset, False) if is_new else eval_dataset)
+        is_new = self._encoder and not isinstance(eval_dataset, str)
+        return super().get_eval_dataloader(self._encoder(eval_dataset, False) if is_new else eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return super().get_test_dataloader(self._tokenizer(test_dataset, False) if self._tokenizer else test_dataset)
+        return super().get_test_dataloader(self._encoder(test_dataset, False) if self._encoder else test_dataset)
 
     def rewritten(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if not self.args.on_policy:
             return batches
-        policy = OnPolicy(self.task, self._tokenizer.decoder, self.processing_class, self.teachers.models)
+        policy = OnPolicy(self.task, self._encoder.decoder, self.processing_class, self.teachers.models)
         with self.accelerator.autocast():
             return policy.applied(batches, self.accelerator.unwrap_model(self.model), self.args, self.state.global_step)
 

@@ -62,7 +62,7 @@ class Budget:
             winner = min(self.trials, key=lambda name: self._rank(self.trials[name]))
             with replacing(run.folder.student, writes=True) as partial:
                 shutil.copytree(run.folder.candidates / winner, partial)
-            outcome = {key: self.trials[winner][key] for key in ("steps", "history")}
+            outcome = {key: self.trials[winner][key] for key in ("steps", "history")} | {"rows": len(self.job.lessons)}
             stages.finish_student(run, self.job, outcome | {"search": self._summary(winner)}, ("task", "seed"))
         for name in () if run.done["student"]["search"]["out_of_time"] else self.candidates:
             stages.drop_checkpoints(run, run.folder.candidates / name)

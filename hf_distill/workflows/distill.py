@@ -20,6 +20,7 @@ from hf_distill.report.files import record_results, weighted_terms
 from hf_distill.results import OTHER_TOKENIZER
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.serving.timing import COSTS
+from hf_distill.teachers.placing import device_for_scoring
 from hf_distill.workflows import stages
 from hf_distill.workflows.budget import Budget
 from hf_distill.workflows.loading import Loaded, load
@@ -169,6 +170,7 @@ def _comparison(run: Run, job: Job) -> Comparison:
             *[OTHER_TOKENIZER, BY_TOKENS] * by_text,
         ],
         search=search,
+        teacher_device=device_for_scoring(run.args),
     )
 
 

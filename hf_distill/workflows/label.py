@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from io import BytesIO
 from itertools import islice
@@ -15,24 +15,21 @@ from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 
 from hf_distill.atomic import write_text
-from hf_distill.classes import are_placeholders
 from hf_distill.console import progress, quiet_libraries, say
 from hf_distill.data.cells import as_class, unpacked
 from hf_distill.data.columns import is_header_again
 from hf_distill.data.readers import read_table
-from hf_distill.data.soft_labels import COLUMN, as_cell
+from hf_distill.data.soft_labels import COLUMN
 from hf_distill.data.table import ReadOptions, Row, Table
 from hf_distill.data.writers import check_writable, json_line
-from hf_distill.errors import DistillError, listed
+from hf_distill.errors import DistillError
 from hf_distill.hardware import best_device, fast_arguments, training_threads, tuned_process
 from hf_distill.heads import Head
 from hf_distill.models import autocast, fingerprint, trusting_remote_code
 from hf_distill.tasks import task_named, task_of
-from hf_distill.teachers.top_tokens import top_token_cells
-from hf_distill.workflows.loading import Loaded, load_teacher
+from hf_distill.workflows.labellers import ClassLabeller, TokenLabeller
+from hf_distill.workflows.loading import load_teacher
 from hf_distill.workflows.settings import LabelSettings
-
-ROWS_AT_A_TIME, EXCHANGES_AT_A_TIME = 1024, 256
 
 
 def label(settings: LabelSettings) -> Path:
@@ -66,18 +63,24 @@ def label(settings: LabelSettings) -> Path:
 def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, processes: PartialState) -> None:
     torch.set_num_threads(settings.threads or training_threads())
     task = task_named(settings.task) if settings.task else task_of([Head.of(str(settings.teacher))], role="teacher")
-    if not task.generates:
-        task.soft_labels_sum_to_one()
+    labeller = (TokenLabeller if task.generates else ClassLabeller)(task)
     if task.main_input != "input_ids" or source.is_dir():
         raise DistillError("`label` reads one file of texts. Give it one, and a teacher of texts.")
-    table = read_table(source, ReadOptions(settings.encoding, settings.sheet))
+    options = ReadOptions(settings.encoding, settings.sheet)
+    table = read_table(source, options)
     if COLUMN in table.columns:
         raise DistillError(f"{table.name} has a column {COLUMN!r} already. Rename it, or label another file.")
     columns = task.columns.find(table, settings.text_column, settings.text_pair_column)
     if settings.hypothesis_template and len(columns.texts) > 1:
         raise DistillError(f"A zero-shot teacher reads single texts, not {columns}. Name one with --text_column.")
+    total = 0
+    for total, row in enumerate(_rows(read_table(source, options)), 1):  # a file that is mended later starts afresh
+        try:
+            labeller.check(columns.read(row))
+        except DistillError as error:
+            raise DistillError(f"Row {total:,} of {table.name}: {error}") from error
     teacher = load_teacher(settings.teacher, task, settings)
-    classes = [] if task.generates else _classes(teacher, settings)
+    classes = labeller.classes(teacher, settings)
     predictor: Any = teacher.predictor(classes, settings.max_length)
     with source.open("rb") as content:
         sources = fingerprint(teacher.model), hashlib.file_digest(content, "sha256").hexdigest()
@@ -91,35 +94,18 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, p
 
     teacher.model.to(processes.device)
     dtype = torch.bfloat16 if fast_arguments()["bf16"] else torch.float32
-    cells_of = top_token_cells if task.generates else _class_cells
     rows, count = islice(_rows(table), done, None), processes.num_processes
-    with partial.open("ab") if writes else BytesIO() as file, progress("Labelling", done=done) as bar:
-        while chunk := list(islice(rows, count * (EXCHANGES_AT_A_TIME if task.generates else ROWS_AT_A_TIME))):
+    with partial.open("ab") if writes else BytesIO() as file, progress("Labelling", total=total, done=done) as bar:
+        while chunk := list(islice(rows, count * labeller.rows_at_a_time)):
             texts = {place: text for place, row in enumerate(chunk) if any(text := columns.read(row))}
             share = dict(islice(texts.items(), processes.process_index, None, count))
             with autocast(processes.device, dtype):
-                found = cells_of(predictor, list(share.values()), settings.batch_size) if share else []
+                found = labeller.cells(predictor, list(share.values()), settings.batch_size) if share else []
             cells = dict(gather_object(list(zip(share, found))))
             if writes:
                 file.write("".join(json_line({**row, COLUMN: cells.get(n)}) for n, row in enumerate(chunk)).encode())
                 file.flush()
             bar.update(len(chunk))
-
-
-def _class_cells(teacher: Any, inputs: Sequence[Any], batch_size: int) -> list[dict[str, Any]]:
-    probabilities = teacher.decoder.probabilities(teacher.outputs(inputs, batch_size).astype(float))
-    return [as_cell(teacher.decoder.labels, each) for each in probabilities.tolist()]
-
-
-def _classes(teacher: Loaded, settings: LabelSettings) -> list[str]:
-    if not (own := teacher.classes):
-        raise DistillError("The teacher has no trained head, so its answers are random. Use a fine-tuned one.")
-    given = settings.class_names or own
-    if given != own and not (are_placeholders(own) and len(set(given)) == len(own)):
-        raise DistillError(
-            f"The teacher's classes are {listed(own)}. Drop --class_names, or give one for each unnamed one."
-        )
-    return given
 
 
 def _resumed(partial: Path, record: Path, identity: str, overwrite: bool) -> int:

@@ -1,5 +1,6 @@
 """Matching the labels of a job's data to its models' classes."""
 
+import copy
 import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
@@ -82,7 +83,9 @@ def match_labels(
 
 def with_completions(rows: Rows, teacher: Loaded, args: Any) -> Rows:
     """Prompts alone give nothing to score, so the models are compared on what the teacher writes."""
-    writer = Writer(teacher.predictor([], args.max_length), args)
+    greedy = copy.copy(args)
+    greedy.sampling_temperature = 0.0
+    writer = Writer(teacher.predictor([], args.max_length), greedy)
     chunks = ([Exchange(*each) for each in chunk.inputs()] for chunk in rows.chunks(PROMPTS_AT_A_TIME))
     written = (each for chunk in progress("Completing prompts", list(chunks)) for each in writer.complete(chunk, True))
     return rows.rewritten(((tuple(each), None) for each in written), teacher.task.identity)

@@ -52,20 +52,26 @@ class Comparison:
     notes: Sequence[str] = ()
     search: Mapping[str, Any] | None = None
     """What a budget tried."""
+    teacher_device: torch.device | None = None
 
 
 def make_report(
     comparison: Comparison, settings: JobSettings, device: torch.device, folder: RunFolder
 ) -> dict[str, Any]:
-    classes = comparison.classes
+    classes, (student, students_record) = comparison.classes, comparison.models["student"]
+    # A guess at a token is the better for more context, so there all read as much as the student.
+    length = comparison.max_length or (recorded_length(students_record) if student.task.shares_tokens else None)
     predictors = {
-        key: each.predictor(classes, comparison.max_length or recorded_length(record))
+        key: each.predictor(classes, length or recorded_length(record))
         for key, (each, record) in comparison.models.items()
     }
     for key, (_, record) in comparison.models.items():
         predictors[key].decoder.keep_tuning(record.get("serving", {}))
-    contenders = [in_pytorch(key, predictor, classes, device) for key, predictor in predictors.items()]
-    task = predictors["student"].task
+    contenders = [
+        in_pytorch(key, predictor, classes, (comparison.teacher_device or device) if key == "teacher" else device)
+        for key, predictor in predictors.items()
+    ]
+    task = student.task
     if comparison.validation is not None:  # each gets its best thresholds, on the rows that gave the export its own
         examples = Examples.sampled(comparison.validation)
         for each in contenders:

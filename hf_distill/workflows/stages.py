@@ -94,7 +94,12 @@ def train_student(
     for callback in callbacks:
         trainer.add_callback(callback)
     _train(trainer, target)
-    return {"steps": trainer.state.global_step, "history": trainer.state.log_history}
+    # A language model's long texts make several rows each.
+    return {
+        "rows": len(trainer.train_dataset),
+        "steps": trainer.state.global_step,
+        "history": trainer.state.log_history,
+    }
 
 
 def finish_student(run: Run, job: Job, outcome: dict[str, Any], recorded: Sequence[str]) -> None:
@@ -119,7 +124,7 @@ def is_taught(run: Run) -> bool:
 def train_baseline(run: Run, job: Job, untrained: Loaded) -> None:
     """The same student on the labelled rows alone, with as many steps and as many chances to keep its best one."""
     target, rows = run.folder.baseline, job.splits.train[job.splits.train.labelled]
-    steps, epoch = run.done["student"]["steps"], defaults.steps_per_epoch(run.args, len(job.lessons))
+    steps, epoch = run.done["student"]["steps"], defaults.steps_per_epoch(run.args, run.done["student"]["rows"])
     # A bag of n-grams takes no steps, and the report has one on labels alone in any case.
     if "baseline" not in run.done and run.settings.baseline and is_taught(run) and steps and len(rows):
         usual = untrained.learning_rate or defaults.LEARNING_RATE

@@ -3,7 +3,7 @@
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,23 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_distill.data.columns import matching_column
+from hf_distill.data.columns import holds, matching_column
 from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
 from hf_distill.data.table import Table
-from hf_distill.errors import DistillError
-from hf_distill.exchanges import Exchange
+from hf_distill.data.token_labels import is_cell
+from hf_distill.errors import DistillError, listed
+from hf_distill.exchanges import ASSISTANT, Exchange
 from hf_distill.heads import Head
 from hf_distill.language_models import projection, with_lazy_logits, write
 from hf_distill.losses.chunked import Mixture, TokenLogits
 from hf_distill.losses.logits import NO_LABEL, cross_entropy
 from hf_distill.losses.registry import Loss
 from hf_distill.models import call, input_names, length_limit
-from hf_distill.serving.decoders.base import Array
+from hf_distill.serving.chat import render
 from hf_distill.serving.generating import NO_TOKEN
-from hf_distill.serving.sequences import padded
 from hf_distill.tasks.base import Batch, Outputs, Task, Unit
 from hf_distill.tasks.base.reading import Number, Reader
+from hf_distill.tasks.base.token_batches import padding_id
 from hf_distill.tasks.base.training import Example, label_of
 
 SCORED = "scored_targets"
@@ -37,36 +38,6 @@ SAMPLED = "is_sampled"
 EXCHANGE = "exchange"
 """The column in which a run hands its rows to the trainer."""
 ROWS_TRIED = 32
-
-
-@dataclass
-class TokenCollator:
-    """Pads on the right, also for a tokenizer that has no padding token."""
-
-    tokenizer: Any
-    labels_are_inputs: bool
-
-    def __call__(self, examples: list[Example]) -> dict[str, Tensor]:
-        rows = [_unpadded(each, self.labels_are_inputs) for each in examples]
-        ids, labels = (torch.from_numpy(padded(column, NO_LABEL)) for column in zip(*rows))
-        real = ids != NO_LABEL
-        return {
-            "input_ids": ids.where(real, padding_id(self.tokenizer)),
-            "attention_mask": real.long(),
-            "labels": labels,
-        }
-
-
-def _unpadded(example: Example, labels_are_inputs: bool) -> tuple[Array, Array]:
-    ids, labels = np.asarray(example["input_ids"]), label_of(example)
-    real = np.asarray(example.get("attention_mask", np.ones_like(ids))) > 0
-    if not labels_are_inputs:
-        return ids[real], np.asarray(labels)
-    return ids[real], np.asarray(ids if labels is None else labels)[real]
-
-
-def padding_id(tokenizer: Any) -> int:
-    return next(each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if each is not None)
 
 
 class Generating(Task):
@@ -101,21 +72,22 @@ class Generating(Task):
         return processor is not None and processor.is_fast
 
     def serving_settings(self, model: Any, processor: Any, max_length: int | None) -> dict[str, Any]:
-        config, ends = model.config, model.generation_config.eos_token_id
+        config, ends = model.config.get_text_config(), model.generation_config.eos_token_id
         stops = [processor.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         # The exported graph has one mask for all layers, so it ends where a sliding window would start to move.
         slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
         context = length_limit(model, processor, getattr(config, "sliding_window", None) if slides else None)
-        return super().serving_settings(model, processor, max_length) | {
+        settings = super().serving_settings(model, processor, max_length) | {
             "max_length": min(context, max_length or self.usual_length or context),
             "context": context,
             "pad_token_id": padding_id(processor),
             "segment_ids": False,
             "start_ids": [],
-            "stop_ids": [each for each in dict.fromkeys(stops) if each is not None],
             "chat_template": processor.get_chat_template() if processor.chat_template else None,
             "special_tokens": {name: each for name, each in processor.special_tokens_map.items() if each},
         }
+        stops += _end_of_turn(settings, processor)
+        return settings | {"stop_ids": [each for each in dict.fromkeys(stops) if each is not None]}
 
     def served(self, model: Any, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Tensor]:
         prompts = {name: inputs[name] for name in ("input_ids", "attention_mask")}
@@ -156,6 +128,14 @@ class Generating(Task):
         return replace(found, texts=(*found.texts, *(matching_column(table, name) or name for name in others)))
 
     def find_labels(self, tables: Sequence[Table], texts: Sequence[str], named: str | None) -> tuple[str, ...]:
+        table = tables[0]
+        if len(texts) == 1 and (
+            unread := [each for each in table.columns if each not in texts and holds(table, each, _is_prose)]
+        ):
+            raise DistillError(
+                f"The completions of {table.name} could be in {listed(unread)}. Name them with --text_pair_column, or "
+                "pass --label_column none to have the teacher write them."
+            )
         return tuple(texts[1:])
 
     def suits(self, table: Table, labels: Sequence[str]) -> bool:
@@ -266,6 +246,21 @@ class Generating(Task):
 
     def quoted(self, value: Any) -> Any:
         return Exchange(*value).in_words()
+
+
+def _is_prose(cell: Any) -> bool:
+    return isinstance(cell, str) and (cell.count(" ") > 1 or not cell.isascii()) and not is_cell(cell)
+
+
+def _end_of_turn(settings: Mapping[str, Any], tokenizer: Any) -> list[int]:
+    """A base model may have a chat template, and still not stop at the token with which that ends an answer."""
+    chat = [{"role": "user", "content": "Hello"}, {"role": ASSISTANT, "content": (answer := "Goodbye")}]
+    try:
+        after = render(settings, chat, False).rpartition(answer)[2]
+    except DistillError:  # a model for plain text, or one whose template wants more
+        return []
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return [each for each in tokenizer.encode(after, add_special_tokens=False) if each in special][:1]
 
 
 def perplexity(loss: float, tokens: float) -> float:
