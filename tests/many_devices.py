@@ -15,6 +15,8 @@ from tests import tiny, writers
 from tests.interrupted import die_at
 
 ROWS = 48
+# It has a state to resume, and with so large an epsilon it hides no error of scale.
+ADAM = {"optim": "adamw_torch", "adam_epsilon": 1.0}
 
 
 def trainer(kind, batch_size, **options):
@@ -52,7 +54,7 @@ def machines():
     torch.save(found | {"stream": tiny.weights(each)}, "found.pt")
 
 
-def fsdp():
+def fsdp(*words):
     """Accelerate offers FSDP on accelerators alone, though it works on a CPU, so it is switched on here."""
     start = AcceleratorState.__init__
 
@@ -66,11 +68,13 @@ def fsdp():
             plugin = FullyShardedDataParallelPlugin(
                 fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type=stored
             )
-            each = trainer(kind, 8, output_dir=kind, save_strategy="steps", save_steps=4)
+            each = trainer(kind, 8, output_dir=kind, save_strategy="steps", save_steps=4, **ADAM)
             each.train(checkpoint)
             assert all(hasattr(part, "to_local") for part in each.model.parameters())
             each.save_model(f"{kind}/{'resumed' if checkpoint else 'student'}")
             torch.distributed.barrier()
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
+    main(list(words))
 
 
 def killed(*words):

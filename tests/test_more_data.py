@@ -15,7 +15,7 @@ from hf_distill.cli import main
 from hf_distill.data import augmentation
 from hf_distill.data.soft_labels import SoftLabels
 from hf_distill.texts import spaced_words
-from hf_distill.workflows import label as labelling
+from hf_distill.workflows import labellers
 from hf_distill.workflows.preparation import prepared
 from tests import tiny
 
@@ -103,10 +103,10 @@ def test_label_writes_the_pipelines_probabilities_and_keeps_each_row(trained_tea
 
 
 def test_label_goes_on_after_a_kill_in_the_middle_of_a_line(trained_teacher, monkeypatch, capsys):
-    monkeypatch.setattr(labelling, "ROWS_AT_A_TIME", 50)
+    monkeypatch.setattr(labellers.ClassLabeller, "rows_at_a_time", 50)
     command = ["label", "--teacher", str(trained_teacher), "--data", str(tiny.write_csv("texts.csv", ROWS)), "--output"]
     main([*command, "whole.jsonl"])
-    cells, as_cell = iter(range(120)), labelling.as_cell
+    cells, as_cell = iter(range(120)), labellers.as_cell
 
     def stopping(*given):
         if next(cells, None) is None:
@@ -114,7 +114,7 @@ def test_label_goes_on_after_a_kill_in_the_middle_of_a_line(trained_teacher, mon
         return as_cell(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(labelling, "as_cell", stopping)
+        patch.setattr(labellers, "as_cell", stopping)
         with pytest.raises(SystemExit):
             main([*command, "soft.jsonl"])
     with open(".soft.jsonl.partial", "a") as file:

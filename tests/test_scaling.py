@@ -50,9 +50,12 @@ def test_two_launchers_are_two_machines_without_a_shared_disk():
 
 
 def test_fsdp_trains_resumes_and_saves_the_student_of_one_process():
-    tiny.torchrun("-m", "tests.many_devices", "fsdp")
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in writers.pairs(60)))
+    words = ["run", "--teacher", writers.save(writers.teacher(), "teacher"), "--data", "pairs.jsonl"]
+    words += ["--student_layers", 1, "--num_train_epochs", 2, "--on_policy", 0.5, "--max_length", 16, "--no_baseline"]
+    assert "int8 student" in tiny.torchrun("-m", "tests.many_devices", "fsdp", *words, "--output_dir", "run").stdout
     for kind in KINDS:
-        alone(kind).save_model("alone")
+        alone(kind, **many_devices.ADAM).save_model("alone")
         expected = load_file("alone/model.safetensors")
         for name in ("student", "resumed"):
             torch.testing.assert_close(load_file(f"{kind}/{name}/model.safetensors"), expected, atol=2e-5, rtol=0)

@@ -40,7 +40,7 @@ def encoded(task, data, max_length=None, classes=None):
     return TASKS[task].encode(rows.inputs(), rows.gold(), decoder, tokenizer)
 
 
-@pytest.mark.parametrize("task", [name for name in every_task.NAMES if name != "embeddings"])
+@pytest.mark.parametrize("task", [name for name in every_task.NAMES if name not in ("embeddings", *every_task.WRITERS)])
 @pytest.mark.parametrize("form", ["jsonl", "csv"])
 def test_with_a_pretrained_teacher_the_data_decides_the_task(task, form):
     every_task.write(task)

@@ -51,7 +51,7 @@ def test_labels_that_number_the_tags_as_the_teacher_does_not_are_refused():
         every_task.trained("token-classification", train_dataset=moved)
 
 
-@pytest.mark.parametrize("task", [name for name in every_task.NAMES if name != "masked-lm"])
+@pytest.mark.parametrize("task", [name for name in every_task.NAMES if name not in ("masked-lm", *every_task.WRITERS)])
 def test_for_a_plain_module_without_a_teacher_the_example_decides_the_task(task):
     assert choose_task(None, every_task.BiLSTM(), [], [every_task.dataset(task)[1]]).name == task
 

@@ -17,11 +17,15 @@ PROBES = ("Hello, WORLD! It's  12.5% naïve Café.", "NBA总决赛：第3场 �
 
 
 def same_tokens(student: Any, teacher: Any, may_have_more: bool = False) -> bool:
-    """Whether two tokenizers give the same ids. An equal vocabulary is not enough: one of them may lower-case."""
+    """Whether two tokenizers give the same ids. An equal vocabulary is not enough: one of them may lower-case.
+
+    With `may_have_more`, one may have added tokens that the other lacks.
+    """
     if student is teacher:
         return True
-    smaller, larger = sorted((each.get_vocab().items() for each in (student, teacher)), key=len)
-    if not (smaller <= larger if may_have_more else smaller == larger):
+    ours, theirs = (each.get_vocab().items() for each in (student, teacher))
+    added = {*student.get_added_vocab().items(), *teacher.get_added_vocab().items()} if may_have_more else set()
+    if not (ours <= theirs or theirs <= ours) or (ours ^ theirs) - added:
         return False
     texts = list(PROBES)
     return bool(student(texts, texts[::-1])["input_ids"] == teacher(texts, texts[::-1])["input_ids"])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hf_distill.arguments import DistillationArguments
 from hf_distill.compat import recompute_without_reentry
+from hf_distill.depths import layer_stacks
 from hf_distill.errors import DistillError
 from hf_distill.features.capture import HIDDEN, Capture
 from hf_distill.features.projectors import Projectors
@@ -59,6 +60,10 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
         if self._fitted_to == (fitted_to := (student, losses, self.args.layer_map)):
             return
         self._fitted_to = fitted_to
+        if self.is_fsdp_enabled and not (plugin := self.accelerator.state.fsdp_plugin).transformer_cls_names_to_wrap:
+            # BERT's own list names its embeddings too, which Accelerate then shards twice and fails on.
+            layers = {type(layer).__name__ for stack in layer_stacks(student).values() for layer in stack}
+            plugin.transformer_cls_names_to_wrap = sorted(layers) or None
         if any(each.requires_grad and each.dtype in PRECISIONS.values() for each in student.parameters()):
             student.float()  # small updates would be rounded away; bf16=True gives the speed with fp32 weights
         self.input_names, self.wanted, self.projectors = input_names(student), set(self.task.output_names), None
