@@ -22,7 +22,7 @@ SUBSETS = {
     "embeddings": ("stsb", ("train", 0, ALL), ("validation", 0, ALL), ("test", 0, ALL)),
     "few_labels": ("thucnews", ("train", 0, 1000), ("validation", 0, 1000), ("test", 0, 3000)),
     "zero_shot": ("sst2", ("train", 0, 6000), ("validation", 0, 300), ("test", 0, 600)),
-    "causal_lm": ("wikitext2", ("train", 0, 2000), ("validation", 0, 60), ("test", 0, 200)),
+    "causal_lm": ("wikitext2", ("train", 0, 1000), ("validation", 0, 60), ("test", 0, 200)),
     "translation": ("multi30k", ("train", 0, 8000), ("validation", 0, 200), ("test", 0, ALL)),
     "chat": ("squad", ("train", 0, 600), ("validation", 0, 30), ("validation", 200, 260)),
 }

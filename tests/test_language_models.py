@@ -362,3 +362,12 @@ def test_references_under_another_name_are_not_passed_over():
     data = tiny.write_csv("a.csv", [(text, text) for text, _ in tiny.reviews(40)], header=("text", "german"))
     with pytest.raises(DistillError, match="could be in 'german'"):
         distill(writers.save(writers.teacher("t5"), "teacher"), None, data, "run", student_layers=1)
+
+
+def test_teacher_epochs_fine_tune_a_language_model_before_it_teaches():
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in writers.pairs(60)))
+    options = {"student_layers": 1, "teacher_epochs": 2, "teacher_learning_rate": 0.01, "baseline": False, "threads": 1}
+    result = distill(writers.save(writers.teacher(), "teacher"), None, "pairs.jsonl", "run", max_steps=1, **options)
+    tuned, student = map(AutoModelForCausalLM.from_pretrained, (result.teacher_dir, result.student_dir))
+    assert not tuned.lm_head.weight.equal(writers.teacher().lm_head.weight)
+    assert student.get_input_embeddings().weight.equal(tuned.get_input_embeddings().weight)

@@ -152,6 +152,10 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     if unlabelled is not None or variants:
         held_out = HeldOut(as_read, task.columns, task.identity)
         lessons = _lessons(lessons, held_out, unlabelled, partial(arranged, scored=False), variants, args.seed)
+    if task.generates and teacher and settings.teacher_epochs:  # its head is trained, but perhaps on other text
+        if not splits.train.labelled.any():
+            raise DistillError("teacher_epochs needs texts or completions to train on. Add those, or drop it.")
+        teacher = replace(teacher, trained=False)
     others = lineup.load_other_teachers(run, task, classes)
     return Job(task, teacher, others, student, classes, splits, lessons, variants, unfamiliar, metric, scratch)
 
