@@ -31,8 +31,8 @@ chromium:
 demo: $(OPTIMUM)/installed
 	$(OPTIMUM)/bin/accelerate launch recipes/bert_to_rbt3.py $(FLAGS)
 
-# sentence-transformers 6 needs transformers 5, and pip is slow to find that out.
-$(OPTIMUM)/installed: PACKAGES := -e ".[optimum,test]" "sentence-transformers<6"
+# sentence-transformers 6 and PEFT 1 need transformers 5, and pip is slow to find that out.
+$(OPTIMUM)/installed: PACKAGES := -e ".[optimum,test]" "sentence-transformers<6" "peft<1"
 $(TRANSFORMERS5)/installed: PACKAGES := -e ".[test,lint]" "transformers>=5.27"
 
 # What a serving image holds, unpinned as its user would install it.

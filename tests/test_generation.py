@@ -148,3 +148,11 @@ def test_it_generates_where_only_the_serving_libraries_are(folders):
 def test_bad_requests_are_refused(given, options, message, folders):
     with pytest.raises(DistillError, match=message):
         Predictor(folders())(given, **options)
+
+
+@pytest.mark.parametrize("architecture", writers.ENCODER_DECODERS)
+def test_the_encoder_is_no_part_of_the_later_steps(architecture, folders):
+    graph = onnx.load(folders(architecture) / "onnx/model.onnx").graph
+    products = [node.name for node in graph.node if node.op_type == "MatMul"]
+    assert any("/decoder/" in name for name in products)
+    assert not any("/encoder/" in name for name in products)
