@@ -7,13 +7,15 @@ T5 is told its task by the start of the prompt. Data of your own has the columns
 prompt starts with `PREFIX`, as does each that you send to the student.
 """
 
+from typing import Any
+
 from datasets import load_dataset
 
 from hf_distill import distill
 from hf_distill.cli import errors_as_messages
 from hf_distill.workflows.flags import read_flags
 
-DEFAULTS = {"teacher": "google-t5/t5-small", "student_layers": 3, "output_dir": "runs/translation"}
+DEFAULTS: dict[str, Any] = {"teacher": "google-t5/t5-small", "student_layers": 3, "output_dir": "runs/translation"}
 PREFIX = "translate English to German: "
 
 

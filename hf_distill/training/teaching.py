@@ -82,12 +82,11 @@ class TeachingTrainer(FittingTrainer):
                 raise DistillError(
                     "A language model's logits are never built for compute_loss_func. Override hard_loss."
                 )
+            student = model or trainer_options.get("model_init", lambda: None)()
             processing_class = processing_class or getattr(data_collator, "tokenizer", None)
-            if processing_class is None and model is not None:
-                processing_class = task.load_processor(model)
-            student = model or trainer_options.get("model_init", lambda: None)(), processing_class
+            processing_class = processing_class or (student and task.load_processor(student))
             sides = list(zip(teachers, processors_of(teachers, teacher_processing_class)))
-            self._encoder, shares_tokens = ExchangeEncoder.for_models(task, student, sides, args)
+            self._encoder, shares_tokens = ExchangeEncoder.for_models(task, (student, processing_class), sides, args)
             if not shares_tokens:
                 self.provenance = {"teachers": [describe_teacher(teachers[0])], "other_tokenizer": True}
                 teachers, teacher_processing_class = [], None
@@ -104,10 +103,14 @@ class TeachingTrainer(FittingTrainer):
         if args.label_names and tuple(args.label_names) != task.label_names:
             raise DistillError(f"label_names is {args.label_names}. Drop it, and name the labels {task.label_names}.")
         self.label_names = list(task.label_names)
-        stored = stored_teacher(self.model, args, task, train_dataset, examples)
+        self._set_up_teachers(teachers, teacher_processing_class, data_collator)
+
+    def _set_up_teachers(self, teachers: list[Any], processors: Any, given_collator: Any) -> None:
+        args, task, examples, dataset = self.args, self.task, self._examples, self.train_dataset
+        stored = stored_teacher(self.model, args, task, dataset, examples)
         self.average = moving_average(self.model, args, self.model_init is not None)
         if self.average is not None:
-            teachers, teacher_processing_class = [self.average.model], [processing_class]
+            teachers, processors = [self.average.model], [self.processing_class]
             self.add_callback(self.average)
         self.loss_plan = LossPlan(
             args, bool(teachers or stored), lambda: self.state.global_step / max(self.state.max_steps, 1)
@@ -118,8 +121,8 @@ class TeachingTrainer(FittingTrainer):
         may_repeat = not varies and task.repeats_batches(args) and args.teacher_device != SHARDED
         self.teachers = Teachers(
             teachers,
-            teacher_processing_class,
-            (self.model, processing_class or getattr(data_collator, "tokenizer", None)),
+            processors,
+            (self.model, self.processing_class or getattr(given_collator, "tokenizer", None)),
             examples,
             task,
             self.loss_plan,
@@ -130,9 +133,9 @@ class TeachingTrainer(FittingTrainer):
         self.teacher_model = self.teachers.models[0] if len(teachers) == 1 else self.teachers.models
         if self.teachers.own_views:
             self.data_collator = TeacherCollator(self.data_collator, self.teachers.own_views)
-        if varies and is_ours:
+        if varies and given_collator is None and self.processing_class is not None:
             self.data_collator = VaryingCollator(
-                self.data_collator, task, processing_class, args.data_seed or args.seed
+                self.data_collator, task, self.processing_class, args.data_seed or args.seed
             )
         self._epoch = Epoch()
         self.add_callback(self._epoch)
@@ -142,10 +145,10 @@ class TeachingTrainer(FittingTrainer):
         self._past_first_step = not teachers
         self.fit_to_student()
         labels_alone = self.loss_plan.weights().keys() == {"hard"} and not (teachers and self.terms)
-        check_dataset_labels(train_dataset, self.model, teachers, task, labels_alone and not varies)
+        check_dataset_labels(dataset, self.model, teachers, task, labels_alone and not varies)
         self.class_weights = None
         if args.class_weights is not None:
-            weights = class_weights(args.class_weights, train_dataset, task.classes(self.model))
+            weights = class_weights(args.class_weights, dataset, task.classes(self.model))
             self.class_weights = weights.to(args.device)
 
     def lineage(self) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class Generating(Task):
         # The exported graph has one mask for all layers, so it ends where a sliding window would start to move.
         slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
         context = length_limit(model, processor, getattr(config, "sliding_window", None) if slides else None)
-        settings = super().serving_settings(model, processor, max_length) | {
+        settings: dict[str, Any] = super().serving_settings(model, processor, max_length) | {
             "max_length": min(context, max_length or self.usual_length or context),
             "context": context,
             "pad_token_id": padding_id(processor),
