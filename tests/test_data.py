@@ -135,7 +135,7 @@ def test_quotes_in_an_unquoted_tsv_are_text():
 
 def test_pairs_numbers_and_rows_without_text():
     name = written("a.csv", "hypothesis,premise,label\nb,a,1.0\n,,2\n,,\nd,c, 1\n")
-    assert read(name) == [(("a", "b"), "1.0"), (("c", "d"), "1")]
+    assert read(name) == [(("a", "b"), "1.0"), (("c", "d"), " 1")]
     assert read_corpus(name).summary() == (
         "Read 2 rows: texts from 'premise' and 'hypothesis', labels from 'label'; "
         "skipped 1 without text; skipped 1 empty."
@@ -319,3 +319,15 @@ def test_metrics_equal_those_of_scikit_learn():
     expected = {"accuracy": accuracy_score(gold, predicted), "macro_f1": f1_score(gold, predicted, average="macro")}
     given = [None if label < 0 else label for label in labels]
     assert TASKS["text-classification"].score(logits.argmax(-1), given, ()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "completions"),
+    [
+        ('prompt,completion\na, b\n"c\nd", e\nf, "g, h"\n', [" b", " e", "g, h"]),
+        ("prompt, completion\na, b\n", ["b"]),
+    ],
+)
+def test_a_cell_keeps_its_first_space_unless_that_is_layout(content, completions):
+    Path("a.csv").write_text(content)
+    assert [row["completion"] for row in read_table(Path("a.csv"), ReadOptions()).rows] == completions

@@ -2,8 +2,9 @@
 
 import csv
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
+from typing import Any
 
 from hf_distill.data.table import (
     ROWS_ABOVE_HEADER,
@@ -34,13 +35,15 @@ def read_plain_text(path: Path, options: ReadOptions) -> Table:
 def read_delimited(path: Path, options: ReadOptions) -> Table:
     csv.field_size_limit(LINE_CHARACTERS)
     separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;"
-    first = [_split(line, separators) for line in islice(read_lines(path, options.encoding), ROWS_ABOVE_HEADER)]
+    head = list(islice(read_lines(path, options.encoding), ROWS_ABOVE_HEADER))
+    first = [_split(line, separators) for line in head]
     # The header alone decides the separator, since texts may hold any of them.
     index, columns = find_header(path.name, [cells for _, cells in first])
     separator = first[index][0]
     quoted = separator != "\t" or _follows_quoting(read_lines(path, options.encoding), len(columns))
     lines = islice(read_lines(path, options.encoding), index + 1, None)
-    rows = without_empty_end(_rows(path, lines, index + 1, columns, separator, quoted))
+    is_spaced = f"{separator} " in head[index]
+    rows = without_empty_end(_rows(path, lines, index + 1, columns, separator, quoted, is_spaced))
     return Table(path.name, columns, rows, above_header=index)
 
 
@@ -58,16 +61,21 @@ def _follows_quoting(lines: Iterable[str], width: int) -> bool:
         return False
 
 
+def _with_leading_spaces(cells: list[str], lines: list[str], dialect: dict[str, Any]) -> list[str]:
+    """pandas does not quote a completion that starts with a space. Only spaces before a quote are sure to be layout."""
+    if not (lines[0].startswith(" ") or any(f"{dialect['delimiter']} " in line for line in lines)):
+        return cells
+    exact = next(csv.reader(lines, **dialect))
+    return exact if [cell.lstrip(" ") for cell in exact] == [cell.lstrip(" ") for cell in cells] else cells
+
+
 def _rows(
-    path: Path, lines: Iterable[str], skipped: int, columns: list[str], separator: str, quoted: bool
+    path: Path, lines: Iterable[str], skipped: int, columns: list[str], separator: str, quoted: bool, is_spaced: bool
 ) -> Iterator[Row]:
-    reader = csv.reader(
-        lines,
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=True,
-        skipinitialspace=True,
-    )
+    """Under a header that `is_spaced`, as in `text, label`, a space after the separator is no part of a cell."""
+    dialect: dict[str, Any] = {"delimiter": separator, "quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE}
+    lines, again = tee(lines)
+    reader = csv.reader(lines, **dialect, strict=True, skipinitialspace=True)
     line, previous = skipped + 1, 0
     try:
         for cells in reader:
@@ -82,7 +90,8 @@ def _rows(
                     f"{path.name}, line {line}: this line and the one before look like two halves of one row. Put "
                     f"quotes around a text that holds a line break, or give each row all {len(columns)} cells."
                 )
-            yield dict(zip(columns, cells))
+            own_lines = list(islice(again, skipped + reader.line_num + 1 - line))
+            yield dict(zip(columns, cells if is_spaced else _with_leading_spaces(cells, own_lines, dialect)))
             line, previous = skipped + reader.line_num + 1, len(cells)
     except csv.Error as error:
         raise DistillError(
