@@ -77,6 +77,20 @@ def fsdp(*words):
     main(list(words))
 
 
+def on_gpus():
+    """Under whatever the launcher has set up: both kinds with accumulation, and each resumed."""
+    size = 8 // int(os.environ["WORLD_SIZE"])
+    options = {"use_cpu": False, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 4}
+    options |= {"ddp_backend": "gloo"} if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count() else {}
+    for kind in ("classifier", "writer"):
+        for checkpoint in (None, f"{kind}/checkpoint-4"):
+            each = trainer(kind, size, output_dir=kind, **options, **ADAM)
+            each.train(checkpoint)
+            each.save_model(f"{kind}/{'resumed' if checkpoint else 'student'}")
+            torch.distributed.barrier()
+    print(each.accelerator.distributed_type.value)
+
+
 def killed(*words):
     if os.environ["RANK"] == "1":
         die_at(ProgressBar, "on_step_end", lambda _, args, state, *a, **k: state.global_step == 5)

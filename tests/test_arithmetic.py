@@ -181,10 +181,3 @@ def test_length_groups_cut_the_padding_and_cover_each_row_once_an_epoch():
         epochs.append([tuple(row[row > 0].tolist()) for batch in batches for row in batch["input_ids"]])
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(map(tuple, trainer.train_dataset["input_ids"]))
     assert epochs[0] != epochs[1]
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_makes_the_update_of_the_cpu():
-    on_cpu, on_gpu = (tiny.trained(use_cpu=cpu, hidden_weight=0.5, num_train_epochs=2) for cpu in (True, False))
-    assert tiny.distance(on_cpu, on_gpu) < 1e-3

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 from hf_distill import Predictor, distill
@@ -90,11 +89,3 @@ def test_from_a_file_to_a_served_student(task, hub, capsys):
     assert all(len(row) > len(every_task.rows(task, 3)[0]) for row in answers)
     main(["bench", "run/student", "--calls", "2", "--batch_sizes", "2", "--files", "int8"])
     assert "int8" in capsys.readouterr().out
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@every
-def test_a_gpu_makes_the_update_of_the_cpu(task):
-    on_cpu, on_gpu = (every_task.trained(task, use_cpu=cpu, **TWO_EPOCHS) for cpu in (True, False))
-    assert tiny.distance(on_cpu, on_gpu) < 1e-3

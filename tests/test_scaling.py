@@ -30,7 +30,8 @@ def test_two_launchers_are_two_machines_without_a_shared_disk():
     def launch(rank):
         Path(str(rank)).mkdir()
         where = ["--nnodes=2", f"--node_rank={rank}", "--master_addr=127.0.0.1", f"--master_port={port}"]
-        tiny.python("-m", "torch.distributed.run", *where, "-m", "tests.many_devices", "machines", cwd=str(rank))
+        words = ["-m", "torch.distributed.run", *where, "-m", "tests.many_devices", "machines"]
+        tiny.python(*words, cwd=str(rank), env=tiny.NO_GPU)
         return torch.load(f"{rank}/found.pt")
 
     with ThreadPoolExecutor() as pool:

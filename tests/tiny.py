@@ -22,6 +22,7 @@ from hf_distill.data.table import ReadOptions
 from hf_distill.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 CLASSES = ["bad", "fine", "good"]
 CUES = {"bad": ["awful", "dull"], "fine": ["okay", "plain"], "good": ["great", "superb"]}
 FILLERS = ["the", "film", "plot", "was", "very", "quite", "and", "cast", "a", "it"]
@@ -198,7 +199,8 @@ def count_rows(network):
 
 
 def python(*words, check=True, executable=sys.executable, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths, **options.pop("env", {})}
     command = [executable, *map(str, words)]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=400, **options)
     assert result.returncode == 0 or not check, result.stdout + result.stderr
@@ -206,5 +208,7 @@ def python(*words, check=True, executable=sys.executable, **options):
 
 
 def torchrun(*words, **options):
+    """On the CPU, since two processes would need two GPUs."""
+    options["env"] = NO_GPU | options.get("env", {})
     return python("-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d",
                   "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", *words, **options)  # fmt: skip
