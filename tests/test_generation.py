@@ -83,6 +83,14 @@ def test_the_int8_graph_has_no_float_matrix_and_stays_close(folders):
     assert int8 == pytest.approx(fp32, rel=0.02)
 
 
+def test_a_huge_feature_before_the_head_does_not_round_the_others_away():
+    network = writers.model("gpt2", width=32)
+    network.transformer.ln_f.bias.data[5], network.lm_head.weight.data[:, 5] = 1000, 0
+    folder, rows = export_onnx(writers.save(network, "model")), [Exchange(**row) for row in writers.pairs()]
+    fp32, int8 = ([each.loss for each in Predictor(folder, q).outputs(rows)] for q in (False, True))
+    assert int8 == pytest.approx(fp32, rel=0.01)
+
+
 def test_sampling_follows_the_models_probabilities_and_its_seed(folders):
     predictor, network = Predictor.from_pretrained(folders(), quantized=False), writers.model(width=32)
     options = {"max_new_tokens": 1, "temperature": 0.5, "top_k": 2, "seed": 1}

@@ -13,7 +13,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from hf_distill.compat import cache_keyword
 from hf_distill.deploy.convert import converting
 from hf_distill.deploy.graph import publish_graph, save_draft
-from hf_distill.deploy.rewrites.blocks import quantize_blocks
+from hf_distill.deploy.rewrites.blocks import outlying_features, quantize_blocks
 from hf_distill.deploy.rewrites.encode_once import encode_once
 from hf_distill.deploy.verify import agree, refusal
 from hf_distill.deploy.with_torch import OPSET
@@ -70,12 +70,21 @@ def write_graphs(source: TorchPredictor, _validation: None, staging: Path) -> di
     for target in (FP32_FILE, INT8_FILE):
         graph = ir.load(fp32)
         if target == INT8_FILE:
-            quantize_blocks(graph)
+            head = source.model.get_output_embeddings()
+            quantize_blocks(graph, head.weight.shape, outlying_features(_read_by(head, source)))
             graph = ir.load(save_draft(graph, drafts))
         if source.model.config.is_encoder_decoder:
             _cache_the_encoder(graph)
         publish_graph(save_draft(graph, drafts), staging / target)
     return {}
+
+
+def _read_by(head: nn.Module, source: TorchPredictor) -> Any:
+    """A row of states for each token of the built-in texts."""
+    ids, read = source.processor(" ".join(SAMPLE_TEXTS))["input_ids"][: source.decoder.settings["max_length"]], []
+    with head.register_forward_pre_hook(lambda _, states: read.append(states[0][0].numpy())):
+        _plain_logits(source.model, ids[: len(ids) // 2], ids[len(ids) // 2 :])
+    return read[0]
 
 
 def _traced(step: _Step, folder: Path) -> ir.Model:

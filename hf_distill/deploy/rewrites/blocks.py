@@ -4,6 +4,7 @@ Its activations have a few huge features, which would ruin ordinary int8's one s
 them block by block too, so a row's answer does not depend on its batch either.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,21 @@ from hf_distill.deploy.rewrites.tables import as_integers, is_lookup
 BLOCK, ZERO = 32, 128
 INT8_ACTIVATIONS = 4
 DOMAIN = "com.microsoft"
+OUTLIER_OVER_MEDIAN, MOST_OUTLIERS = 16, 16
 
 
-def quantize_blocks(model: ir.Model) -> None:
-    """An embedding table and a head that are tied share their integers."""
+def outlying_features(states: NDArray[Any]) -> list[int]:
+    """Those that would round the rest of their block away. GPT-2's head reads a few that are hundreds of times over."""
+    sizes = np.abs(states).mean(0)
+    largest = np.argsort(-sizes)[:MOST_OUTLIERS]
+    return sorted(largest[sizes[largest] > OUTLIER_OVER_MEDIAN * np.median(sizes)].tolist())
+
+
+def quantize_blocks(model: ir.Model, head_shape: Sequence[int], outliers: list[int]) -> None:
+    """The head multiplies its `outliers` in float (Dettmers et al. 2022, arXiv:2208.07339).
+
+    An embedding table and a head that are tied share their integers.
+    """
     graph, build = model.graph, Builder(model.graph)
     graph.opset_imports[DOMAIN] = 1
     known: dict[bytes, tuple[ir.Value, ir.Value]] = {}
@@ -40,10 +52,22 @@ def quantize_blocks(model: ir.Model) -> None:
         elif _is_product(node):
             weights = constant(node.inputs[1]).numpy()
             rows = weights if node.attributes.get_int("transB") else weights.T
-            sizes = {"N": len(rows), "K": rows.shape[1], "bits": 8, "block_size": BLOCK}
-            product = build("MatMulNBits", node.inputs[0], *stored(rows), **sizes, accuracy_level=INT8_ACTIVATIONS)
-            product.producer().domain = DOMAIN  # type: ignore[union-attr]
+            in_float = outliers if rows.shape == tuple(head_shape) else []
+            product = _product(build, node.inputs[0], rows, stored(rows), in_float)
             replace(node.outputs[0], build("Add", product, node.inputs[2]) if len(node.inputs) > 2 else product)
+
+
+def _product(
+    build: Builder, states: Any, rows: NDArray[Any], stored: Sequence[ir.Value], in_float: list[int]
+) -> ir.Value:
+    sizes = {"N": len(rows), "K": rows.shape[1], "bits": 8, "block_size": BLOCK}
+    others = build("Mul", states, np.float32(~np.isin(range(rows.shape[1]), in_float))) if in_float else states
+    product = build("MatMulNBits", others, *stored, **sizes, accuracy_level=INT8_ACTIVATIONS)
+    product.producer().domain = DOMAIN  # type: ignore[union-attr]
+    if not in_float:
+        return product
+    exact = build("MatMul", build("Gather", states, in_float, axis=-1), np.ascontiguousarray(rows[:, in_float].T))
+    return build("Add", product, exact)
 
 
 def _is_product(node: ir.Node) -> bool:
