@@ -47,7 +47,8 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
     flags = ["--teacher", "base", "--data", "reviews.csv", "--student_layers", "1", "--output_dir", "run"]
     flags += ["--teacher_learning_rate", "3e-3", "--teacher_epochs", "15", "--learning_rate", "3e-3", "--threads", "1"]
 
-    result = tiny.python("-m", "hf_distill", "run", *flags, "--metric", "mistakes.py")
+    peft_notice = "ignore:Support for Transformers"  # on transformers 4, whose Trainer imports PEFT if it is there
+    result = tiny.python("-W", peft_notice, "-m", "hf_distill", "run", *flags, "--metric", "mistakes.py")
 
     assert sorted(os.listdir("run")) == [
         ".work",
