@@ -77,7 +77,7 @@ def fsdp(*words):
     main(list(words))
 
 
-def on_gpus():
+def configured():
     """Under whatever the launcher has set up: both kinds with accumulation, and each resumed."""
     size = 8 // int(os.environ["WORLD_SIZE"])
     options = {"use_cpu": False, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 4}

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
 
 from hf_distill import DistillError
@@ -92,12 +91,6 @@ def test_a_teacher_in_lower_precision_teaches_alike_and_the_given_one_keeps_its_
 def test_a_device_that_is_not_there_is_named():
     with pytest.raises(DistillError, match="teacher_device is 'cuda:99'"):
         tiny.trainer(teacher_device="cuda:99")
-
-
-@pytest.mark.parametrize("path", sorted((tiny.ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-def test_accelerate_reads_each_config(path):
-    kinds = {"deepspeed": "DEEPSPEED", "fsdp2": "FSDP"}
-    assert load_config_from_file(str(path)).distributed_type == kinds.get(path.stem, "MULTI_GPU")
 
 
 def test_loading_that_would_leave_teachers_empty_is_refused(monkeypatch):

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import datasets
+import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification
@@ -22,6 +23,7 @@ from hf_distill.data.table import ReadOptions
 from hf_distill.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
+NEEDS_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 CLASSES = ["bad", "fine", "good"]
 CUES = {"bad": ["awful", "dull"], "fine": ["okay", "plain"], "good": ["great", "superb"]}
