@@ -14,6 +14,7 @@ from hf_distill.workflows.flags import read_flags
 
 DEFAULTS: dict[str, Any] = {
     "teacher": "google-bert/bert-base-chinese",
+    "teacher_epochs": 3,  # fewer than a small data set gets by default, to keep the demo short
     "temperature": 4.0,
     "alpha": 0.7,
     "hidden_weight": 0.5,

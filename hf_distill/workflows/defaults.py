@@ -13,7 +13,6 @@ from hf_distill.hardware import fast_arguments
 from hf_distill.results import ERRORS
 from hf_distill.tasks import task_named
 from hf_distill.training.checkpoints import STEPS_BETWEEN_CHECKPOINTS
-from hf_distill.workflows.settings import RunSettings
 
 LEARNING_RATE, LEARNING_RATE_FOR_LORA, LEARNING_RATE_FROM_SCRATCH = 1e-4, 5e-4, 2e-3
 SHARED_DEFAULTS: dict[str, Any] = {
@@ -62,9 +61,9 @@ def student_arguments(training: Mapping[str, Any], folder: Path, cache: Path) ->
     return _arguments({**usual, **training, **NOT_FOR_THE_TRAINER, **stored}, folder)
 
 
-def teacher_arguments(run: RunSettings, training: Mapping[str, Any], folder: Path) -> Any:
+def teacher_arguments(learning_rate: float, training: Mapping[str, Any], folder: Path) -> Any:
     shared = {name: value for name, value in training.items() if name.startswith(SHARED_PREFIXES)}
-    return _arguments({**shared, "learning_rate": run.teacher_learning_rate}, folder)
+    return _arguments({**shared, "learning_rate": learning_rate}, folder)
 
 
 def baseline_arguments(
@@ -106,8 +105,16 @@ def cut_hidden_weight(teacher_mean_square: float, last_layer_mapped: bool) -> fl
     return float(f"{(8 if last_layer_mapped else 100) / teacher_mean_square:.2g}")
 
 
-def teacher_epochs(args: DistillationArguments, rows: int) -> int:
-    return _epochs(args, rows, steps=2000, least=1, most=3)
+def teacher_rate(config: Any, classes: int) -> float:
+    """A head with many classes is slow to learn, and so is a narrow model. A wide one diverges easily."""
+    at_768 = 1e-4 if classes > FEW_CLASSES else 3e-5
+    return float(f"{min(max(at_768 * (768 / getattr(config, 'hidden_size', 768)) ** 3, 1e-5), 2e-4):.2g}")
+
+
+def teacher_epochs(args: DistillationArguments, rows: int, classes: int) -> int:
+    """A few epochs of a small data set are too few steps (Mosbach et al. 2021, arXiv:2006.04884)."""
+    usual = _epochs(args, rows, steps=2000, least=1, most=5 if classes > FEW_CLASSES else 3)
+    return max(usual, _epochs(args, rows, steps=300, least=1, most=10))
 
 
 def student_epochs(args: DistillationArguments, rows: int, from_scratch: bool, variants: int) -> int:

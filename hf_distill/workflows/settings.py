@@ -106,8 +106,10 @@ class RunSettings(JobSettings):
     transformers_only: bool = option(False, "Keep the bag of n-grams out of a budget's search.")
     student_dropout: float = option(0.0, "Dropout of a student that student_layers cuts.")
     freeze_embeddings: bool = option(True, "Leave the embeddings of such a student as they are.")
-    teacher_learning_rate: float = option(3e-5, "For fine-tuning the teacher.")
-    teacher_epochs: float | None = option(None, "For fine-tuning the teacher. Default: 3, or fewer on much data.")
+    teacher_learning_rate: float | None = option(
+        None, "For fine-tuning the teacher. Default: by its width and the number of classes."
+    )
+    teacher_epochs: float | None = option(None, "For fine-tuning the teacher. Default: from 10 on little data to 1.")
     image_size: int | None = option(None, "The side of the student's images. Default: its processor's, or the data's.")
     teacher_image_size: int | None = option(
         None, "The same for a teacher that is fine-tuned. Default: its processor's."
@@ -129,7 +131,7 @@ class RunSettings(JobSettings):
 POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
     *("teacher_epochs", "threads", "max_length", "image_size", "teacher_image_size", "trials", "batch_size"),
-    *("max_latency_ms", "max_size_mb", "max_minutes", "lora_rank"),
+    *("max_latency_ms", "max_size_mb", "max_minutes", "lora_rank", "teacher_learning_rate"),
 )
 LIMITS = ("max_drop", "max_latency_ms", "max_size_mb")
 SHAPE = (

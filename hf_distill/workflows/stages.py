@@ -36,9 +36,11 @@ def fine_tune_teacher(run: Run, job: Job) -> None:
     if job.teacher is None or job.teacher.trained:
         return
     target, rows = run.folder.teacher, job.splits.train[job.splits.train.labelled]
-    args = defaults.teacher_arguments(run.settings, run.training, run.folder.checkpoints(target))
-    epochs = run.settings.teacher_epochs or defaults.teacher_epochs(args, len(rows))
-    args.num_train_epochs = run.given["teacher_epochs"] = epochs
+    classes, config = len(job.classes.names), getattr(job.teacher.model, "config", None)
+    rate = run.settings.teacher_learning_rate or defaults.teacher_rate(config, classes)
+    args = defaults.teacher_arguments(rate, run.training, run.folder.checkpoints(target))
+    args.num_train_epochs = run.settings.teacher_epochs or defaults.teacher_epochs(args, len(rows), classes)
+    run.given |= {"teacher_epochs": args.num_train_epochs, "teacher_learning_rate": rate}
     trainer = make_trainer(job, rows, job.teacher, None, args, "Fine-tuning the teacher")
     trainer.provenance["started_from"] = run.identity["teacher"]
     planned, saved = trainer.lineage(), read_manifest(target)
