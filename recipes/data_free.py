@@ -8,6 +8,7 @@
 import argparse
 from itertools import cycle, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from hf_distill import distill
 from hf_distill.cli import errors_as_messages
 from hf_distill.console import progress, quiet_libraries
 from hf_distill.workflows.flags import read_flags
+from hf_distill.workflows.reading import read_data
+from hf_distill.workflows.settings import split_settings
 
 DEFAULTS: dict[str, Any] = {
     "teacher": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
@@ -68,6 +71,13 @@ def balanced(texts: list[str], teacher: str) -> list[str]:
     return [text for group in zip(*by_class.values()) for text in group]
 
 
+def text_column(settings: dict[str, Any]) -> str:
+    """That of the test file, which is read now so that its faults show before any text is generated."""
+    run, given = split_settings({"task": "text-classification", **settings})
+    with TemporaryDirectory() as scratch:
+        return read_data(run, run.teachers[0], given, Path(scratch), "test")[1].columns.texts[0]
+
+
 def main() -> None:
     own = argparse.ArgumentParser(add_help=False)
     own.add_argument("--generator", help="Default: distilbert/distilgpt2.")
@@ -79,11 +89,12 @@ def main() -> None:
         settings.pop("prompts", PROMPTS),
         settings.pop("texts", 8000),
     )
-    digest = xxhash.xxh32_hexdigest(repr((writing, settings["teacher"])).encode())
+    column = text_column(settings) if "data" in settings else "text"
+    digest = xxhash.xxh32_hexdigest(repr((writing, settings["teacher"], column)).encode())
     kept = Path(settings["output_dir"], f"generated-{digest}.parquet")
     if not kept.exists():
         with quiet_libraries():
-            Dataset.from_dict({"text": balanced(generated(*writing), settings["teacher"][0])}).to_parquet(
+            Dataset.from_dict({column: balanced(generated(*writing), settings["teacher"][0])}).to_parquet(
                 kept.with_suffix(".partial")
             )
         kept.with_suffix(".partial").replace(kept)

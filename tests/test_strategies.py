@@ -194,10 +194,11 @@ def test_the_recipe_without_data_balances_what_it_generates(trained_teacher, mon
     config = GPT2Config(vocab_size=len(tiny.VOCABULARY), n_layer=1, n_embd=8, n_head=1, bos_token_id=2, eos_token_id=3)
     tiny.save(GPT2LMHeadModel(config), "writer")
     monkeypatch.setattr("recipes.data_free.NEW_TOKENS", 5)
-    flags = ["--generator", "writer", "--texts", 400, "--prompts", "dull", "okay", "great", "--data", "reviews.csv"]
+    tiny.write_csv("scored.csv", ROWS, ("sentence", "label"))
+    flags = ["--generator", "writer", "--texts", 400, "--prompts", "dull", "okay", "great", "--data", "scored.csv"]
     run_recipe("data_free", monkeypatch, "--teacher", trained_teacher, *flags, "--threads", 1, "--max_steps", 2)
 
-    texts = list(datasets.Dataset.from_parquet(str(*Path("run").glob("generated-*.parquet")))["text"])
+    texts = list(datasets.Dataset.from_parquet(str(*Path("run").glob("generated-*.parquet")))["sentence"])
     labels = [each["label"] for each in pipeline("text-classification", model=str(trained_teacher))(texts)]
     assert {labels.count(name) for name in tiny.CLASSES} == {len(texts) // 3}
     report = json.loads(Path("run/report.json").read_text())
