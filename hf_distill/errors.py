@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+LONGEST_QUOTE = 600
+
 
 class DistillError(ValueError):
     """Bad input. The message names the cause and the fix, and the command line prints nothing else."""
@@ -27,4 +29,5 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return line if len(line) <= LONGEST_QUOTE else f"{line[:LONGEST_QUOTE]}..."

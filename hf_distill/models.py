@@ -23,6 +23,7 @@ from hf_distill import ngrams  # noqa: F401, since importing it lets transformer
 from hf_distill.compat import SAVE_OPTIONS
 from hf_distill.console import quiet_libraries
 from hf_distill.errors import DistillError, causes, first_line, listed
+from hf_distill.serving.manifest import refuse_a_runs_folder
 
 ModelSource = str | os.PathLike[str] | nn.Module
 
@@ -61,6 +62,7 @@ def load_stored(loader: Any, source: str | os.PathLike[str], **options: Any) -> 
     try:
         return loader.from_pretrained(os.fspath(source), trust_remote_code=_remote_code_trusted.get(), **options)
     except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
+        refuse_a_runs_folder(Path(source))
         if any(isinstance(each, UnpicklingError) for each in causes(error)):
             raise DistillError(
                 f"The pickled checkpoint of {os.fspath(source)!r} is damaged or holds more than weights, and loading "

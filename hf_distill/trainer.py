@@ -13,6 +13,7 @@ from hf_distill.losses.logits import NO_LABEL
 from hf_distill.models import autocast
 from hf_distill.tasks.base import Unit
 from hf_distill.training.context import LossContext
+from hf_distill.training.guards import check_term_names
 from hf_distill.training.mapping import feature_term
 from hf_distill.training.teaching import TeachingTrainer
 from hf_distill.training.terms import Term, TermMeans
@@ -97,7 +98,7 @@ class DistillationTrainer(TeachingTrainer):
             extras = self.extra_losses(context)
             for name, values in extras.items():
                 terms.add(name, values)
-        weights |= self.loss_plan.extra_weights({name: self._term(name).weight for name in extras})
+        weights |= self._extra_weights(extras)
         weights = self.balance.balanced(weights)
         loss = sum(weights[name] * mean for name, mean in terms.by_name.items())
 
@@ -128,6 +129,10 @@ class DistillationTrainer(TeachingTrainer):
     def reads_are_known(self) -> bool:
         own_loss = type(self).compute_loss is not DistillationTrainer.compute_loss or self.hard_loss_func is not None
         return not (own_loss or self._subclass_may_read(HIDDEN))
+
+    def _extra_weights(self, extras: Mapping[str, Tensor]) -> dict[str, float]:
+        check_term_names(self.terms, extras)
+        return self.loss_plan.extra_weights({name: self._term(name).weight for name in extras})
 
     def _term(self, name: str) -> Term:
         units: dict[str, Unit] = dict.fromkeys(("soft", *self.loss_plan.named), self.task.soft_unit)

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_distill import DistillationTrainer, DistillError, Predictor, distill, hardware
 from hf_distill.cli import main
+from hf_distill.workflows import defaults
 from tests import tiny
 
 ROWS = tiny.reviews(400, seed=11)
@@ -231,3 +232,17 @@ def test_the_cores_are_divided_among_the_local_processes(environment, threads, m
 def test_bf16_is_chosen_only_where_the_cpu_has_it(feature, bf16, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
     assert hardware.fast_arguments(use_cpu=True)["bf16"] is bf16
+
+
+def test_a_misspelt_flag_gets_a_suggestion():
+    with pytest.raises(SystemExit, match="Did you mean 'unlabeled_data'"):
+        main(["run", "--unlabelled_data=inbox.csv"])
+
+
+@pytest.mark.parametrize(
+    ("width", "classes", "rows", "rate", "epochs"),
+    [(768, 2, 67_000, 3e-5, 1), (768, 77, 9000, 1e-4, 5), (384, 12, 960, 2e-4, 10), (1024, 3, 9000, 1.3e-5, 3)],
+)
+def test_a_teachers_fine_tuning_suits_its_width_and_its_data(width, classes, rows, rate, epochs):
+    assert defaults.teacher_rate(SimpleNamespace(hidden_size=width), classes) == rate
+    assert defaults.teacher_epochs(tiny.arguments(per_device_train_batch_size=32), rows, classes) == epochs

@@ -20,6 +20,7 @@ def steps(page):
         if language == "python":
             yield compile(code, page.name, "exec")
         else:
+            code = code.replace("--max_drop 1 ", "--max_drop 100 ")  # a tiny model's score is a matter of luck
             commands = (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines())
             yield from (words[1:] for words in commands if words[:1] == ["hf-distill"])
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -96,6 +97,14 @@ def test_a_teacher_that_memorised_noise_is_weak_and_overfitted(exported):
     teacher = tiny.save(tiny.learn(tiny.model(width=32, spread=0.05), noise), "teacher")
     report(teacher, exported, write_splits("data", train=noise, test=TEST))
     assert findings("out") >= {"Weak teacher", "Overfitted teacher"}
+
+
+def test_a_timid_teacher_is_blamed_and_its_student_is_not():
+    teacher = tiny.save(tiny.model(spread=0.02), "teacher")  # it gives every class a third
+    data = write_splits("data", train=UNSEEN[:100], test=TEST)
+    distill(teacher, "ngrams", data, "run", alpha=0.97, augment=0, max_drop=1, threads=1)
+    assert findings("run") == {"Weak teacher", "Poor calibration"}
+    assert re.search(r"is met: \d\d\.\d\d points of accuracy gained", Path("run/report.html").read_text())
 
 
 def test_models_that_we_did_not_train_show_int8_damage_and_are_left_untouched(trained_teacher):

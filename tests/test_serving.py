@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import onnxruntime
+import pandas as pd
 import pytest
 from transformers import AutoModelForSequenceClassification, pipeline
 
@@ -216,3 +217,17 @@ def test_timing_leaves_the_warm_up_out(monkeypatch):
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
     measured = timing.time_calls(lambda _: clock.insert(0, clock[0] + next(durations)), ["a"], batch_size=4, calls=3)
     assert (measured.p50_ms, measured.p95_ms, measured.texts_per_second) == pytest.approx((2, 4.7, 1500))
+
+
+def test_a_table_or_a_file_is_not_taken_for_texts(exported):
+    with pytest.raises(DistillError, match="a whole table"):
+        Predictor(exported)(pd.DataFrame({"id": [1], "text": ["a film"]}))
+    with pytest.raises(SystemExit, match="To answer its rows, give it with --data"):
+        main(["predict", str(exported), str(tiny.write_csv("inbox.csv", tiny.reviews(2)))])
+
+
+@pytest.mark.parametrize("words", [["predict", "out", "a film"], ["bench", "out"], ["export", "out"]])
+def test_a_runs_folder_leads_to_its_student(words, exported):
+    shutil.copytree(exported, "out/student")
+    with pytest.raises(SystemExit, match="Its student is out/student"):
+        main(words)

@@ -99,3 +99,15 @@ def test_replacing_compute_loss_with_a_batch_mean_works_as_in_the_stock_trainer(
     assert (
         tiny.distance(tiny.trained(Tutorial, train_dataset=data, **SPLIT), tiny.trained(LogitMatching, alpha=1)) < 1e-6
     )
+
+
+def test_a_misspelt_declaration_is_refused_and_one_that_is_merely_absent_is_not():
+    class Misspelt(WithExtras):
+        terms = WithExtras.terms | {"sizes": Term(weight=0.1)}
+
+    class Absent(WithExtras):
+        terms = WithExtras.terms | {"late": Term(weight=0.1)}
+
+    with pytest.raises(DistillError, match="returns 'size', and `terms` declares 'sizes'"):
+        tiny.trained(Misspelt)
+    assert tiny.distance(tiny.trained(Absent), tiny.trained(WithExtras)) == 0

@@ -200,6 +200,7 @@ def test_a_folder_stored_in_half_precision_is_loaded_in_fp32():
         (lambda: {"hidden_weight": 1, "layer_map": [(1, 5)]}, "teacher has no layer 5"),
         (lambda: {"model": tiny.model(classes=3), "train_dataset": with_classes(["GOOD", "FINE", "BAD"])}, "renumber"),
         (lambda: {"train_dataset": [{"input_ids": [2, 3]}], "alpha": 0}, "no labels and the teacher no weight"),
+        (lambda: {"train_dataset": tiny.dataset().select_columns(["text", "labels"])}, "Tokenize them first"),
         (lambda: {"label_names": ["gold"]}, "label_names"),
         (lambda: {"teacher_cache_dir": str(tiny.write_csv("file", []) / "cache")}, "another teacher_cache_dir"),
         (lambda: {"model": "./nowhere"}, "Cannot load './nowhere'"),
@@ -208,6 +209,11 @@ def test_a_folder_stored_in_half_precision_is_loaded_in_fp32():
 def test_bad_input_is_refused(options, message):
     with pytest.raises(DistillError, match=message):
         tiny.trained(**options())
+
+
+def test_labels_under_another_name_are_pointed_out():
+    with pytest.warns(UserWarning, match="If 'Intent' holds gold labels, rename it"):
+        tiny.trainer(train_dataset=tiny.dataset().rename_column("labels", "Intent"))
 
 
 def test_every_private_method_that_we_override_is_still_there_and_still_called():

@@ -1,6 +1,7 @@
 """The commands that run without torch."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_distill.cli.parsers import first_texts, positive, read_texts, serving_parser
+from hf_distill.data.readers import READERS
 from hf_distill.data.table import Table, read_lines
 from hf_distill.data.writers import check_writable, json_line, write_rows
 from hf_distill.errors import DistillError, GateError
@@ -33,6 +35,8 @@ def predict(argv: Sequence[str]) -> None:
     flags = parser.parse_intermixed_args(argv)
     if flags.texts and flags.data:
         parser.error("give texts or --data, not both")
+    if files := [text for text in flags.texts if Path(text).suffix.lower() in READERS and os.path.isfile(text)]:
+        raise DistillError(f"{files[0]!r} is a file. To answer its rows, give it with --data.")
     from hf_distill.data.kinds import INPUTS
     from hf_distill.serving.predictor import Predictor
     from hf_distill.workflows.predict import answer_columns, predict_rows

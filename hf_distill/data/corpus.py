@@ -69,7 +69,7 @@ class Corpus:
         return sum((self.counts[name] for name in splits or self.splits), Counter())
 
     def summary(self) -> str:
-        labels = f", labels from {listed(self.label_columns)}" if self.label_columns else ", no labels"
+        labels = f", labels from {listed(self.label_columns)}" if self.label_columns else ", no column of labels"
         if self.label_columns and {*self.label_columns} <= {*self.columns.texts}:  # a completion is its own label
             labels = ""
         labels += f", soft labels from {self.soft_column!r}" if self.soft_column else ""

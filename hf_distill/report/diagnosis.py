@@ -20,9 +20,9 @@ def weak_teacher(report: Report) -> Finding:
             f"The teacher gets {accuracy:.1%} right, and always naming the commonest class gets {commonest:.1%}.",
             advice,
         )
-    change = difference(report, "teacher", "baseline")
-    if change and change["outcome"] == "loss":
-        return f"The teacher is behind the student trained on labels alone: {in_points(change)}.", advice
+    for key, name in (("baseline", "the student"), ("rival", "a bag of n-grams")):
+        if (change := difference(report, "teacher", key)) and change["outcome"] == "loss":
+            return f"The teacher is behind {name} trained on labels alone: {in_points(change)}.", advice
     return None
 
 
@@ -47,9 +47,22 @@ def student_too_small(report: Report) -> Finding:
     writes = "tokens_per_second" in model(report, "int8")  # a text can go on in many good ways
     if not fit or fit["student_agreement"] is None or fit["student_agreement"] >= (0.5 if writes else 0.9):
         return None
+    if (change := difference(report, "int8", "teacher")) and change["outcome"] == "gain":
+        return None
+    larger = "Raise --student_layers, or name a larger --student. If the loss still fell, raise --num_train_epochs."
     return (
         f"Even on its training rows, the student agrees with the teacher on only {fit['student_agreement']:.1%}.",
-        "Raise --student_layers or choose a larger --student. If the loss was still falling, raise --num_train_epochs.",
+        "Try a transformer, by --student_layers or --transformers_only." if report["student_is_ngrams"] else larger,
+    )
+
+
+def poor_calibration(report: Report) -> Finding:
+    error = model(report, "int8")["metrics"].get("calibration_error", 0)
+    if error < 0.15 + 1 / math.sqrt(report["scored_rows"]):  # on few rows, even a perfect model shows some
+        return None
+    return (
+        f"The int8 student's scores are {100 * error:.0f} points from its chance of being right, on average.",
+        "Choose any threshold on validation data. If the teacher's are as far off, change its --teacher_epochs.",
     )
 
 
@@ -73,7 +86,7 @@ def no_better_than_labels(report: Report) -> Finding:
         return None
     return (
         f"The distilled student is not clearly ahead of the one trained on labels alone: {in_points(change)}.",
-        "Add --unlabeled_data, try --temperature 2 or a higher --hidden_weight, or use more test rows to tell.",
+        "Add --unlabeled_data, tune the loss with `hf-distill search`, or use more test rows to tell.",
     )
 
 
@@ -121,6 +134,7 @@ CHECKS: dict[str, Callable[[Report], Finding]] = {
     "Weak teacher": weak_teacher,
     "Overfitted teacher": overfitted_teacher,
     "Student too small": student_too_small,
+    "Poor calibration": poor_calibration,
     "One loss term dominates": one_term_dominates,
     "No better than labels alone": no_better_than_labels,
     "No better than n-grams": no_better_than_ngrams,

@@ -30,6 +30,7 @@ COMPARISONS = (
     ("teacher", "baseline"),
     ("int8", "student"),
     ("int8", "rival"),
+    ("teacher", "rival"),
 )
 UNFAMILIAR_ROWS = 1000
 MISTAKES_LISTED = 50

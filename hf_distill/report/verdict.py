@@ -106,4 +106,5 @@ def check_limits(limits: Mapping[str, float], drop: float, costs: Report, measur
 def gate_sentence(gate: Report) -> str:
     outcome = "met" if gate["passed"] else "missed"
     excess = "" if gate["passed"] else f", which is {gate['value'] - gate['limit']:.3g} too many"
-    return f"--{gate['name']} {gate['limit']:g} is {outcome}: {gate['value']:.2f} {gate['unit']}{excess}."
+    unit = gate["unit"].replace(" lost", " gained") if gate["value"] < 0 else gate["unit"]
+    return f"--{gate['name']} {gate['limit']:g} is {outcome}: {abs(gate['value']):.2f} {unit}{excess}."

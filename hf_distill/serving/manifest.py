@@ -38,6 +38,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def refuse_a_runs_folder(folder: Path) -> None:
+    """For a folder that turned out to hold no model."""
+    if (folder / "student" / MANIFEST).is_file() and not (folder / "config.json").exists():
+        raise DistillError(f"{folder} is a run's folder, not a model's. Its student is {folder / 'student'}.")
+
+
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2, ensure_ascii=False)
     write_text(folder / MANIFEST, text + "\n")

@@ -7,7 +7,15 @@ from typing import Any
 from hf_distill.errors import DistillError, first_line
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.decoders.base import TopK
-from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, MANIFEST, TOKENIZER_FILE, WEIGHTS_SUFFIX, read_manifest
+from hf_distill.serving.manifest import (
+    FP32_FILE,
+    INT8_FILE,
+    MANIFEST,
+    TOKENIZER_FILE,
+    WEIGHTS_SUFFIX,
+    read_manifest,
+    refuse_a_runs_folder,
+)
 from hf_distill.serving.model import OnnxModel
 from hf_distill.serving.providers import CPU, check_no_fallback, installed_provider
 
@@ -19,6 +27,7 @@ class Predictor(OnnxModel):
         path = folder / (INT8_FILE if quantized else FP32_FILE)
         self.settings: dict[str, Any] = read_manifest(folder).get("serving", {})
         if not (self.settings and path.is_file()):
+            refuse_a_runs_folder(folder)
             raise DistillError(f"{folder} holds no exported model. Run `hf-distill export` on it first.")
         if self.settings["decoder"] not in DECODERS:
             raise DistillError(f"This release cannot serve {self.settings['decoder']!r} models. Upgrade hf_distill.")
@@ -59,6 +68,8 @@ class Predictor(OnnxModel):
         """
         if top_k not in ("best", None) and not (isinstance(top_k, int) and top_k > 0):
             raise DistillError(f"top_k is {top_k!r}. Use a number of 1 or more, or None for all classes.")
+        if hasattr(inputs, "columns"):  # iterating over a data frame gives its columns' names
+            raise DistillError("The inputs are a whole table. Give one of its columns, or a list of pairs or dicts.")
         decoder, alone = self.decoder, self.decoder.is_one_input(inputs)
         accepted = list(map(decoder.accept, [inputs] if alone else inputs))
         if not accepted:

@@ -1,6 +1,8 @@
 """Checks that stop a run which would train without complaint and learn the wrong thing."""
 
-from collections.abc import Iterator, Sequence
+import difflib
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,6 +18,7 @@ from hf_distill.tasks.base import Task
 from hf_distill.tasks.base.training import LABEL_COLUMNS
 
 ROWS_AT_A_TIME = 10_000
+NOT_LABELS = ("id", "idx", "index", "length")
 
 
 def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], task: Task, needs_labels: bool) -> None:
@@ -29,6 +32,13 @@ def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], ta
             raise DistillError(
                 f"The loss uses gold labels alone, but no column is named {names[len(names) > 1]!r} "
                 f"({listed(dataset.column_names)}). Rename the labels' column, or give a teacher and an alpha above 0."
+            )
+        numbers = [name for name, each in dataset.features.items() if "int" in getattr(each, "dtype", "")]
+        if task.has_classes and (likely := [name for name in numbers if name not in NOT_LABELS]):
+            warnings.warn(
+                f"No column is named {names[len(names) > 1]!r}, so the student learns from the teacher alone. "
+                f"If {likely[0]!r} holds gold labels, rename it.",
+                stacklevel=2,
             )
         return
     for rows in dataset.with_format("arrow", [column]).iter(ROWS_AT_A_TIME):
@@ -53,6 +63,25 @@ def check_dataset_labels(dataset: Any, student: Any, teachers: Sequence[Any], ta
             f"The data numbers its classes {listed(in_data)}, and the model {listed(named[0])}. Labels index the "
             "student's classes: renumber them with `dataset.align_labels_with_mapping(label2id, ...)`."
         )
+
+
+def check_tokenized(examples: Sequence[Mapping[str, Any]], task: Task) -> None:
+    """For rows that our own collator is to pad."""
+    if task.main_input == "input_ids" and any("input_ids" not in example for example in examples):
+        raise DistillError(
+            f"The rows have {listed(examples[0])}, and no 'input_ids'. Tokenize them first, with "
+            "`dataset.map(lambda rows: tokenizer(rows['text'], truncation=True), batched=True)`, or use `distill()`."
+        )
+
+
+def check_term_names(declared: Collection[str], returned: Collection[str]) -> None:
+    """A declared term may be left out at some steps, so only a near miss counts as a slip."""
+    absent = {*declared} - {*returned, "soft", "hard", "hidden"}
+    for name in {*returned} - {*declared}:
+        if guess := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
+            raise DistillError(
+                f"extra_losses returns {name!r}, and `terms` declares {guess[0]!r}. Spell them alike, or declare both."
+            )
 
 
 def check_collator(collator: Any) -> None:

@@ -30,7 +30,7 @@ from hf_distill.training.context import LossContext, TeacherOutputs
 from hf_distill.training.counting import REAL_ROWS
 from hf_distill.training.exchanges import ExchangeEncoder
 from hf_distill.training.fitting import FittingTrainer
-from hf_distill.training.guards import check_collator, check_dataset_labels, watching
+from hf_distill.training.guards import check_collator, check_dataset_labels, check_tokenized, watching
 from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.on_policy import OnPolicy
 from hf_distill.training.prefill import Prefill
@@ -95,6 +95,8 @@ class TeachingTrainer(FittingTrainer):
         if isinstance(train_dataset, IterableDataset) and args.accelerator_config.dispatch_batches is None:
             args.accelerator_config.dispatch_batches = False  # or all processes' batches would need one length
         is_ours = data_collator is None and processing_class is not None
+        if is_ours:
+            check_tokenized(examples, task)
         collator = task.collator(processing_class) if is_ours else data_collator
         super().__init__(model, args, collator, train_dataset, eval_dataset, processing_class, **trainer_options)
         # Kept from the Trainer, whose scaling for accumulation changes when it sees one.

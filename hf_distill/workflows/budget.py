@@ -109,7 +109,8 @@ class Budget:
         run.finish_stage(run.stage(folder), self.trials[candidate.name])
         if audition.outcome == FINISHED:
             stages.drop_checkpoints(run, folder)
-        say(f"{candidate.name}: {trial['drop']:.2f} points lost, {trial['p95_ms']:.2f} ms at p95 ({audition.outcome}).")
+        change = f"{0 - trial['drop']:+.2f} points against the teacher"
+        say(f"{candidate.name}: {change}, {trial['p95_ms']:.2f} ms at p95 ({audition.outcome}).")
 
     def _as_served(self, folder: Path) -> Trial:
         export_onnx(folder, validation_texts=Examples.sampled(self.job.splits.validation))

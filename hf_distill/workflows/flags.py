@@ -54,6 +54,7 @@ def read_flags(argv: Sequence[str] | None = None, parents: Sequence[Any] = (), *
         action.default = argparse.SUPPRESS  # so that `distill()` can tell a choice from a default
         if action.dest in unlisted:
             action.help = argparse.SUPPRESS
+    check_names(word[2:].partition("=")[0] for word in parser.parse_known_args(argv)[1] if word.startswith("--"))
     flags = vars(parser.parse_args(argv))
     if "config" not in flags:
         return flags
