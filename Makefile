@@ -1,6 +1,4 @@
-PYTHON ?= python3
-# The release that the tests and the figures in docs/ were run with.
-TORCH ?= torch==2.13.0
+PYTHON ?= python$(shell cat .python-version)
 
 OPTIMUM := .venv-optimum
 TRANSFORMERS5 := .venv
@@ -36,13 +34,12 @@ $(OPTIMUM)/installed: PACKAGES := -e ".[optimum,test]" "sentence-transformers<6"
 $(TRANSFORMERS5)/installed: PACKAGES := -e ".[test,lint]" "transformers>=5.27"
 
 # What a serving image holds, unpinned as its user would install it.
-$(SERVING)/installed:
-	$(PYTHON) -m venv $(SERVING)
+$(SERVING)/installed: .python-version
+	$(PYTHON) -m venv --clear $(SERVING)
 	$(SERVING)/bin/pip install --quiet onnxruntime tokenizers numpy huggingface_hub jinja2
 	touch $@
 
-%/installed: pyproject.toml
-	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet "$(TORCH)"
+%/installed: pyproject.toml .python-version
+	$(PYTHON) -m venv --clear $*
 	$*/bin/pip install --quiet $(PACKAGES)
 	touch $@

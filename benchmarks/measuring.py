@@ -7,13 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from hf_distill.results import as_text
 from hf_distill.texts import Text
 
 TASK_NAME = "text-classification"
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
 
 
-def in_a_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result:
+def in_a_fresh_process[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -35,7 +35,7 @@ TEXTS_FOR_CHOOSING = 128
 MOST_POINTS_LOST = 1.0
 """Against fp32, for a peer's file to count as accurate. It is twice what we allow ourselves."""
 
-Side = tuple[str, Path, int]
+type Side = tuple[str, Path, int]
 """The function of `serving_sides` that loads it, its folder and its threads."""
 
 

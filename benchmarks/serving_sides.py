@@ -82,7 +82,7 @@ def prepare_optimum(student: str, root: Path) -> dict[str, Path]:
     for level in ("O2", "O3"):
         try:
             ORTOptimizer.from_pretrained(model).optimize(getattr(AutoOptimizationConfig, level)(), root / level)
-        except (NotImplementedError, KeyError):  # an architecture that its optimizer does not know
+        except NotImplementedError, KeyError:  # an architecture that its optimizer does not know
             break
         graphs[level] = root / level / "model_optimized.onnx"
     presets = {

@@ -28,7 +28,7 @@ class Trial:
     """Of the small model, or of the teacher if it is narrow."""
     variants: bool = False
     teachers: int = 1
-    taught_by: "Trial | None" = None
+    taught_by: Trial | None = None
     """Its student is this one's teacher."""
     share_of_steps: float = 1
     is_random: bool = False

@@ -24,7 +24,7 @@ class Exchange(NamedTuple):
     soft_label: str = ""
 
     @classmethod
-    def of_chat(cls, messages: Any, form: str = CHAT) -> "Exchange":
+    def of_chat(cls, messages: Any, form: str = CHAT) -> Exchange:
         if not (isinstance(messages, Sequence) and messages):
             raise DistillError(f"Cannot read the chat {messages!r:.60}. Give a list of dicts of 'role' and 'content'.")
         *before, last = checked = list(map(_message, messages))
@@ -45,7 +45,7 @@ class Exchange(NamedTuple):
         return [*json.loads(self.prompt), *([json.loads(self.completion)] if self.completion else [])]
 
     @property
-    def opening(self) -> "Exchange":
+    def opening(self) -> Exchange:
         """What a model is to go on from. Of a plain text, that is the first quarter."""
         if self.form != TEXT:
             return Exchange(self.prompt, form=self.form)
@@ -53,11 +53,11 @@ class Exchange(NamedTuple):
         return Exchange(start.rpartition(" ")[0].rstrip() or start)
 
     @property
-    def as_prompt(self) -> "Exchange":
+    def as_prompt(self) -> Exchange:
         """For an encoder, to which a text is never more than a prompt."""
         return self._replace(form=PROMPT) if self.form == TEXT else self
 
-    def completed(self, text: str, ended: bool) -> "Exchange":
+    def completed(self, text: str, ended: bool) -> Exchange:
         completion = _as_json({"role": ASSISTANT, "content": text}) if self.is_chat else text
         return self.opening._replace(completion=completion, unfinished="" if ended else "yes")
 

@@ -32,7 +32,7 @@ class Head:
     main_input: str | None
 
     @classmethod
-    def of(cls, source: ModelSource) -> "Head":
+    def of(cls, source: ModelSource) -> Head:
         model: Any = source.get_base_model() if hasattr(source, "get_base_model") else source  # type: ignore[operator]
         if isinstance(model, nn.Module):
             config, name = getattr(model, "config", None), type(model).__name__

@@ -94,7 +94,7 @@ def load_tokenizer(source: ModelSource) -> Any | None:
     name = getattr(source, "name_or_path", "") if isinstance(source, nn.Module) else os.fspath(source)
     try:
         tokenizer = load_stored(AutoTokenizer, name) if name else None
-    except (DistillError, TypeError, AttributeError):  # the last two are how transformers 4 meets a missing vocabulary
+    except DistillError, TypeError, AttributeError:  # the last two are how transformers 4 meets a missing vocabulary
         if any(Path(_cached_snapshot(name) or name, file).exists() for file in VOCABULARY_FILES):
             raise
         return None
@@ -175,7 +175,7 @@ def untrained_weights(model: nn.Module) -> list[str]:
             stored, report = type(model).from_pretrained(
                 model.name_or_path, local_files_only=True, output_loading_info=True, **options
             )
-    except (OSError, ValueError, AttributeError):  # the last is how transformers 4 meets a file that is not cached
+    except OSError, ValueError, AttributeError:  # the last is how transformers 4 meets a file that is not cached
         # The checkpoint is out of reach, as in another cache_dir, so go by the sight of a new head on a trained body.
         return [name for name in in_head if not moved[name]] if any(moved.values()) else []
     mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]

@@ -20,7 +20,7 @@ def number(name: str, value: Any, allowed: str = "of 0 or more", low: float = 0,
     """Always a float: a hyperparameter search casts each trial's value to the type that it finds."""
     try:
         parsed = float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         parsed = math.nan
     if not (math.isfinite(parsed) and low <= parsed <= high):
         raise DistillError(f"{name} is {value!r}. Use a number {allowed}.")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
-Text = str | tuple[str, ...]
+type Text = str | tuple[str, ...]
 """A text, or several that belong together: a pair, a sentence's words, or a query and its candidates."""
-Input = Text | bytes
+type Input = Text | bytes
 """Bytes are the content of an image file."""
-Span = tuple[int, int]
+type Span = tuple[int, int]
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 """Thai, Lao, Burmese, Khmer, Japanese and Chinese, which put no spaces between their words."""

@@ -34,7 +34,7 @@ def student() -> nn.Module:
     torch.manual_seed(0)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, CLASSES)
     network = nn.Sequential(block(3, 64), block(64, 128), block(128, 256), *head)
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What must hold for every task: the trainer's invariances, and the whole path from a file to a served student."""
 
 import json
+import multiprocessing
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,14 @@ def test_accumulation_does_not_change_the_update(task):
     for name in ("soft_loss", "hard_loss", "hidden_loss"):
         assert tiny.logged(split, name) == pytest.approx(tiny.logged(whole, name), rel=1e-3)
         assert max(tiny.logged(whole, name)) > 0
+
+
+@every
+def test_a_loaders_worker_does_not_change_the_update(task):
+    """A worker is not forked from the trainer, so it gets the rows and the collator by pickle."""
+    multiprocessing.set_forkserver_preload(["tests.every_task"])
+    alone, helped = (every_task.trained(task, dataloader_num_workers=count, **TWO_EPOCHS) for count in (0, 1))
+    assert tiny.distance(alone, helped) < 2e-6
 
 
 @every

@@ -32,7 +32,7 @@ def test_a_cut_student_has_the_teachers_layers_trains_and_reloads(architecture):
     )
     assert tiny.logged(trainer)[-1] < tiny.logged(trainer)[0]
     assert teacher.config.to_dict() == config
-    assert all(map(torch.equal, teacher.parameters(), tiny.teacher(architecture, layers=5).parameters()))
+    assert all(map(torch.equal, teacher.parameters(), tiny.teacher(architecture, layers=5).parameters(), strict=True))
 
     trainer.save_model("student")
     reloaded, report = AutoModelForSequenceClassification.from_pretrained("student", output_loading_info=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from hf_distill.texts import Text, spaced_words
 
 SHARE_CHANGED = 0.2
-Words = list[str]
+type Words = list[str]
 
 
 def spliced(words: Words, other: Words, generator: random.Random) -> Words:

@@ -57,7 +57,7 @@ def as_number(value: Any) -> float | None:
         value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     return number if math.isfinite(number) else None
 

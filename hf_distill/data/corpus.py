@@ -85,7 +85,7 @@ def in_order(tables: Mapping[str, Sequence[Table]], needed: str) -> list[Table]:
     return every
 
 
-def find_columns(task: "Task", tables: Sequence[Table], named: Named) -> tuple[Columns, tuple[str, ...]]:
+def find_columns(task: Task, tables: Sequence[Table], named: Named) -> tuple[Columns, tuple[str, ...]]:
     """The columns of the inputs, and those of the labels."""
     columns = task.columns.find(tables[0], named.text, named.pair, named.label)
     columns = replace(columns, soft_label=named.soft_label)
@@ -94,7 +94,7 @@ def find_columns(task: "Task", tables: Sequence[Table], named: Named) -> tuple[C
 
 def read_corpus(
     tables: Mapping[str, Sequence[Table]],
-    task: "Task",
+    task: Task,
     scratch: Path,
     named: Named,
     needed: str = "train",
@@ -117,7 +117,7 @@ def read_corpus(
 
 
 def _examples(
-    tables: Sequence[Table], task: "Task", corpus: Corpus, split: str, soft: "array[float]"
+    tables: Sequence[Table], task: Task, corpus: Corpus, split: str, soft: array[float]
 ) -> Iterator[tuple[Input, Any]]:
     """Each row's soft label is added to `soft`."""
     for table in tables:

@@ -33,7 +33,7 @@ class PassageIndex:
         for term in sorted(self.weights.keys() & _terms(query)):
             holders, weights = self.weights[term]
             scores[holders] += weights
-        return [self.passages[index] for index in np.argsort(-scores, kind="stable")[:count]]
+        return [self.passages[index] for index in np.argsort(-scores, kind="stable")[:count].tolist()]
 
 
 def _terms(text: str) -> list[str]:

@@ -41,7 +41,7 @@ class Rows:
     """Stored probabilities of the classes, with NaN for a row that has none."""
 
     @classmethod
-    def write(cls, rows: Iterable[tuple[Input, Any]], folder: Path, identity: slice = WHOLE) -> "Rows":
+    def write(cls, rows: Iterable[tuple[Input, Any]], folder: Path, identity: slice = WHOLE) -> Rows:
         """A label of None is no label. `identity` picks the parts of an input that its key is made from."""
         path, stream = folder / f"{uuid.uuid4().hex}.arrow", iter(rows)
         chunk, labels, keys = list(islice(stream, 1)), list[Any](), array("Q")
@@ -59,21 +59,21 @@ class Rows:
         store, labelled = datasets.Dataset.from_file(str(path)), _labelled(labels)
         return cls(store, np.arange(len(labels)), _as_array(labels), labelled, np.frombuffer(keys, np.uint64))
 
-    def rewritten(self, rows: Iterable[tuple[Input, Any]], identity: slice = WHOLE) -> "Rows":
+    def rewritten(self, rows: Iterable[tuple[Input, Any]], identity: slice = WHOLE) -> Rows:
         """Other rows, in the same folder."""
         return Rows.write(rows, Path(self.store.cache_files[0]["filename"]).parent, identity)
 
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, chosen: NDArray[Any] | slice) -> "Rows":
+    def __getitem__(self, chosen: NDArray[Any] | slice) -> Rows:
         arrays: list[Any] = [self.positions, self.labels, self.labelled, self.keys, self.soft]
         return Rows(self.store, *(each[chosen] for each in arrays if each is not None))
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return (row for chunk in self.chunks(IMAGES_AT_A_TIME) for row in zip(chunk.inputs(), chunk.gold()))
 
-    def chunks(self, size: int) -> Iterator["Rows"]:
+    def chunks(self, size: int) -> Iterator[Rows]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
     @property
@@ -86,13 +86,13 @@ class Rows:
     def gold(self) -> list[Any]:
         return [label if labelled else None for label, labelled in zip(self.labels.tolist(), self.labelled)]
 
-    def relabelled(self, change: Callable[[Any], Any]) -> "Rows":
+    def relabelled(self, change: Callable[[Any], Any]) -> Rows:
         return self.with_labels([None if label is None else change(label) for label in self.gold()])
 
-    def with_labels(self, labels: list[Any]) -> "Rows":
+    def with_labels(self, labels: list[Any]) -> Rows:
         return replace(self, labels=_as_array(labels), labelled=_labelled(labels))
 
-    def sample(self, count: int, characters: int | None = None) -> "Rows":
+    def sample(self, count: int, characters: int | None = None) -> Rows:
         """So many random rows. Of long texts fewer are taken, to hold about so many characters."""
         sample = self[np.random.default_rng(0).permutation(len(self))[:count]]
         if characters is None or self.store.features.type.field(0).type == TYPES[bytes]:
@@ -100,7 +100,7 @@ class Rows:
         sizes = np.cumsum([sum(map(len, parts(text))) for text, _ in sample])
         return sample[: max(LEAST_SAMPLED, int(np.searchsorted(sizes, characters, "right")))]
 
-    def glimpse(self) -> "Rows":
+    def glimpse(self) -> Rows:
         """A sample that even a large teacher answers in seconds."""
         return self.sample(300, characters=60_000)
 

@@ -18,7 +18,7 @@ SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev", "eval"), "validation"
 )
 
-Found = tuple[dict[str, list[Table]], list[str]]
+type Found = tuple[dict[str, list[Table]], list[str]]
 """The tables of each split, and the names of what belongs to none."""
 
 

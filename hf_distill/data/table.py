@@ -10,7 +10,7 @@ from typing import Any
 from hf_distill.errors import DistillError
 from hf_distill.limits import LINE_CHARACTERS
 
-Row = Mapping[str, Any]
+type Row = Mapping[str, Any]
 
 TEXT_NAMES = ("text", "sentence")
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "intent", "sentiment", "topic", "标签", "类别")

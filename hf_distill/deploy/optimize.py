@@ -14,7 +14,7 @@ from hf_distill.deploy.rewrites.residuals import sum_residuals
 from hf_distill.deploy.verify import agree, graph_outputs
 from hf_distill.errors import DistillError
 
-Rewrite = Callable[[ir.Model], bool]
+type Rewrite = Callable[[ir.Model], bool]
 
 PORTABLE: dict[str, Rewrite] = {"first_token": keep_first_token}
 """For the fp32 file, which other providers run, each with fusions of its own."""
@@ -42,6 +42,6 @@ class Optimizer:
 
     def _holds(self, trial: Path) -> bool:
         try:
-            return all(map(agree, graph_outputs(trial, self.feeds, self.names), self.expected))
+            return all(map(agree, graph_outputs(trial, self.feeds, self.names), self.expected, strict=True))
         except DistillError:
             return False

@@ -29,7 +29,7 @@ class Examples:
     gold: Sequence[Any]
 
     @classmethod
-    def sampled(cls, rows: Rows) -> "Examples":
+    def sampled(cls, rows: Rows) -> Examples:
         sample = rows.sample(ROWS_SCORED, CHARACTERS_SCORED)
         return cls(sample.inputs(), sample.gold())
 

@@ -14,7 +14,7 @@ from hf_distill.serving.predictor import Predictor
 from hf_distill.serving.providers import CPU, open_session
 
 TOLERANCE = 1e-4
-Feed = Mapping[str, Array]
+type Feed = Mapping[str, Array]
 
 
 def reference_feeds(source: TorchPredictor) -> list[dict[str, Any]]:

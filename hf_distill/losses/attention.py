@@ -12,7 +12,7 @@ from hf_distill.errors import DistillError
 from hf_distill.losses.logits import IMPOSSIBLE, forward_kl
 from hf_distill.losses.registry import on_features
 
-Projections = tuple[Tensor, ...]
+type Projections = tuple[Tensor, ...]
 MOST_RELATION_HEADS = 48
 
 

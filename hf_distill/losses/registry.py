@@ -4,11 +4,9 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch import Tensor
-
-Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
 @dataclass
@@ -39,7 +37,7 @@ OUTPUT_LOSSES: dict[str, Loss] = {}
 FEATURE_LOSSES: dict[str, FeatureLoss] = {}
 
 
-def on_outputs(name: str, same_shape: bool = True) -> Callable[[Function], Function]:
+def on_outputs[Function: Callable[..., Tensor]](name: str, same_shape: bool = True) -> Callable[[Function], Function]:
     """After both models' outputs, the function may take `temperature`, `beta`, `labels` and the scored `mask`."""
 
     def register(function: Function) -> Function:
@@ -49,7 +47,7 @@ def on_outputs(name: str, same_shape: bool = True) -> Callable[[Function], Funct
     return register
 
 
-def on_features(
+def on_features[Function: Callable[..., Tensor]](
     name: str,
     unit: Literal["example", "token"],
     projected: bool = False,

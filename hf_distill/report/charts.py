@@ -16,7 +16,7 @@ WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 500, 290, 56, 16, 12, 44
 CLASSES_SHOWN = 15
 POINTS_DRAWN = 200
 
-Series = tuple[str, str, Sequence[tuple[float, float]]]
+type Series = tuple[str, str, Sequence[tuple[float, float]]]
 """A name, a colour and points."""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from hf_distill.report.verdict import Report, difference, has_teacher, in_points, model
 
-Finding = tuple[str, str] | None
+type Finding = tuple[str, str] | None
 """What was seen, and what to try."""
 
 

@@ -11,7 +11,7 @@ from hf_distill.serving.decoders.base import Array
 RESAMPLES = 1000
 CALIBRATION_BINS = 15
 
-Scorer = Callable[[Array, Array], Mapping[str, float]]
+type Scorer = Callable[[Array, Array], Mapping[str, float]]
 """Scores from each row's tally, and how often each row counts."""
 
 

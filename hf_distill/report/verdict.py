@@ -6,7 +6,7 @@ from typing import Any
 from hf_distill.results import measure_name, reference_model
 from hf_distill.serving.timing import TIMED_TOKENS
 
-Report = Mapping[str, Any]
+type Report = Mapping[str, Any]
 
 
 def model(report: Report, key: str) -> Report:

@@ -14,7 +14,7 @@ from hf_distill.serving.runner import Runner
 from hf_distill.serving.sequences import Sampling
 from hf_distill.serving.timing import TIMED_TOKENS
 
-Feed = Callable[[list[int]], Mapping[str, Array]]
+type Feed = Callable[[list[int]], Mapping[str, Array]]
 
 
 class Model(ABC):

@@ -48,7 +48,7 @@ class Pixels:
         return [self._fitted(open_image(image)) for image in images]
 
     @property
-    def cutting(self) -> "Pixels":
+    def cutting(self) -> Pixels:
         return self
 
     def _fitted(self, image: Any) -> NDArray[np.uint8]:

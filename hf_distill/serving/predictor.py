@@ -54,7 +54,7 @@ class Predictor(OnnxModel):
         provider: str = CPU,
         revision: str | None = None,
         token: str | None = None,
-    ) -> "Predictor":
+    ) -> Predictor:
         """Load the int8 model, or the fp32 one, from a folder or a Hub id. `threads` defaults to all cores."""
         if not os.path.isdir(source):
             source = _download(os.fspath(source), INT8_FILE if quantized else FP32_FILE, revision, token)

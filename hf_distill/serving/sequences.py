@@ -13,7 +13,7 @@ from hf_distill.serving.chat import render
 from hf_distill.serving.tokenizing import Tokens, Vocabulary
 
 UNSCORED = -100
-Ids = list[int]
+type Ids = list[int]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Sequences(Tokens):
 
     def _chat(self, exchange: Exchange) -> Iterator[Line]:
         """One sequence, unless the template rewrites earlier turns, as when it drops their reasoning."""
-        messages, ids, labels = exchange.messages, Ids(), Ids()
+        messages, ids, labels = exchange.messages, list[int](), list[int]()
         turns = [turn for turn, each in enumerate(messages) if turn and each["role"] == ASSISTANT]
         for turn in turns if exchange.form == CHAT else turns[-1:] * bool(exchange.completion):
             before = render(self.settings, messages[:turn], True)

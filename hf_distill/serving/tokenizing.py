@@ -40,7 +40,7 @@ class Tokens:
         return self._encode(texts)
 
     @cached_property
-    def cutting(self) -> "Tokens":
+    def cutting(self) -> Tokens:
         """The same tokenizer, making one row of each text."""
         return Tokens(self._definition, self.settings) if self._definition else self
 

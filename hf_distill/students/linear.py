@@ -22,7 +22,7 @@ PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 """On the squared weights, against the loss summed over the rows. Each fit starts from the one before."""
 STEPS_FOR_EACH_PENALTY = 20
 
-Loss = Callable[[Tensor], Tensor]
+type Loss = Callable[[Tensor], Tensor]
 """From the logits of all rows to the mean loss."""
 
 

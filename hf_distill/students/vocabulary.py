@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import islice
+from itertools import batched
 from typing import Any
 
 import torch
@@ -29,12 +29,12 @@ def trim_vocabulary(model: Any, tokenizer: Any, texts: Iterable[str]) -> tuple[A
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
     whole, pieces = Tokenizer.from_str(json.dumps(definition)), definition["model"]
     vocabulary, added = whole.get_vocab(), {each["content"] for each in definition["added_tokens"]}
-    prefix, stream = pieces.get("continuing_subword_prefix") or "", iter(texts)
+    prefix = pieces.get("continuing_subword_prefix") or ""
 
     # RoBERTa numbers its positions from the padding index, which so has to stay where it is.
     tables = [each for name, each in model.named_modules() if name.endswith("position_embeddings")]
     used = {number for each in tables for number in range((getattr(each, "padding_idx", None) or 0) + 1)}
-    while chunk := list(islice(stream, TEXTS_AT_A_TIME)):
+    for chunk in batched(texts, TEXTS_AT_A_TIME):
         used.update(number for encoding in whole.encode_batch(chunk) for number in encoding.ids)
     letters = _letters(whole, [token for token in vocabulary if token not in added], prefix)
     kept = {token for token, number in vocabulary.items() if number in used or token in added or BYTE.fullmatch(token)}

@@ -80,7 +80,7 @@ class CachedTeacher(Teacher):
             self.stores[names] = self.open_store(xxhash.xxh3_128_hexdigest(identity.encode()))
         return self.stores[names]
 
-    def _compute(self, batch: Batch, padding: "_Padding", indices: list[int], names: frozenset[str]) -> list[Row]:
+    def _compute(self, batch: Batch, padding: _Padding, indices: list[int], names: frozenset[str]) -> list[Row]:
         outputs = self.live({name: value[indices] for name, value in batch.items()}, names)
         stored = {
             name: each.to("cpu", self.hidden_dtype if is_feature(name) else None) for name, each in outputs.items()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_distill.models import on_device
 
-Row = dict[str, Tensor]
+type Row = dict[str, Tensor]
 
 SHARE_TAKEN, SHARE_LEFT_FREE = 0.1, 0.5
 """Of the device's memory. Training comes first, and its longest batch may be yet to come."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -19,8 +19,6 @@ NEVER_EVICTED = "completions-"
 FREE_BYTES_KEPT = 2 * 10**9
 """The cache must never take the room that the next checkpoint needs."""
 LOCK_TIMEOUT_SECONDS = 60
-
-Result = TypeVar("Result")
 
 
 class RowStore:
@@ -53,7 +51,7 @@ class RowStore:
             self._run(lambda database: database.executemany("REPLACE INTO rows VALUES (?, ?, ?)", records)) is not None
         )
 
-    def _run(self, action: Callable[[sqlite3.Connection], Result]) -> Result | None:
+    def _run[Result](self, action: Callable[[sqlite3.Connection], Result]) -> Result | None:
         """One transaction. A cache that fails costs time and nothing else, since a miss runs the teacher."""
         try:
             with self._connect() as database:

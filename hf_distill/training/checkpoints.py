@@ -37,7 +37,7 @@ def last_whole_checkpoint(folder: Path, processes: int, may_delete: bool) -> str
             generators = [path for path in checkpoint.glob("rng_state*.pth") if path.stat().st_size]
             if len(generators) >= processes and state["global_step"] < state["max_steps"]:
                 return str(checkpoint)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             pass
         if may_delete:
             shutil.rmtree(checkpoint)

@@ -41,7 +41,7 @@ class ExchangeEncoder:
     @classmethod
     def for_models(
         cls, task: Any, student: tuple[Any, Any], teachers: Sequence[tuple[Any, Any]], args: Any
-    ) -> tuple["ExchangeEncoder", bool]:
+    ) -> tuple[ExchangeEncoder, bool]:
         """Each model comes with its tokenizer. The answer also says whether the teachers' logits are of any use."""
         if student[0] is None or not task.can_serve(student[1]):
             raise DistillError("A language model needs its fast tokenizer. Pass it as processing_class.")

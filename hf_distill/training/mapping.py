@@ -18,7 +18,7 @@ from hf_distill.parsing import LayerMap
 from hf_distill.teachers.assemble import Teachers
 from hf_distill.teachers.ensemble import of_member
 
-Probe = Callable[[Capture, Collection[str]], tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]
+type Probe = Callable[[Capture, Collection[str]], tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]
 """Runs one batch, and gives the student's captured features and the teachers' named ones."""
 
 

@@ -26,7 +26,7 @@ from hf_distill.workflows.run import Run
 
 EVALUATIONS = 4
 SHOWN = ("outcome", "score", "drop", "margin", "p95_ms", "size_mb", "minutes")
-Trial = dict[str, Any]
+type Trial = dict[str, Any]
 
 
 class Budget:

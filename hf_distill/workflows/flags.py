@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from enum import Enum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
@@ -19,8 +19,6 @@ from hf_distill.limits import CONFIG_BYTES, check_size
 from hf_distill.ngrams import NGRAMS
 from hf_distill.teachers.assemble import as_list
 from hf_distill.workflows.settings import FOR_A_BUDGET, SHAPE, RunSettings, check_names
-
-Settings = TypeVar("Settings")
 
 INHERITED_IN_HELP = {
     *("output_dir", "learning_rate", "num_train_epochs", "per_device_train_batch_size", "seed", "bf16"),
@@ -65,7 +63,7 @@ def read_flags(argv: Sequence[str] | None = None, parents: Sequence[Any] = (), *
     return vars(parser.parse_args(words)) | flags
 
 
-def read_settings(kind: type[Settings], argv: Sequence[str], **parser_options: Any) -> Settings:
+def read_settings[Settings](kind: type[Settings], argv: Sequence[str], **parser_options: Any) -> Settings:
     """For a command that takes no training arguments."""
     return kind(**vars(HfArgumentParser(kind, **parser_options).parse_args(argv)))
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from io import BytesIO
-from itertools import islice
+from itertools import batched, islice
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,7 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, p
     dtype = torch.bfloat16 if fast_arguments()["bf16"] else torch.float32
     rows, count = islice(_rows(table), done, None), processes.num_processes
     with partial.open("ab") if writes else BytesIO() as file, progress("Labelling", total=total, done=done) as bar:
-        while chunk := list(islice(rows, count * labeller.rows_at_a_time)):
+        for chunk in batched(rows, count * labeller.rows_at_a_time):
             texts = {place: text for place, row in enumerate(chunk) if any(text := columns.read(row))}
             share = dict(islice(texts.items(), processes.process_index, None, count))
             with autocast(processes.device, dtype):

@@ -1,7 +1,7 @@
 """Answering a stream of rows, in constant memory and without torch."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import batched
 from typing import Any
 
 from hf_distill.data.inputs import Columns
@@ -25,8 +25,7 @@ def predict_rows(
     **options: Any,
 ) -> Iterator[Row]:
     """Each row with its answers added, in order. A row without text gets empty ones."""
-    stream = iter(rows)
-    while chunk := list(islice(stream, rows_at_a_time or predictor.decoder.inputs_at_a_time)):
+    for chunk in batched(rows, rows_at_a_time or predictor.decoder.inputs_at_a_time):
         texts = [columns.read(row) for row in chunk]
         answers = iter(predictor([text for text in texts if any(text)], **options))
         for row, text in zip(chunk, texts):

@@ -20,7 +20,7 @@ from hf_distill.workflows.starts import build_student
 SHARE_OF_A_RUN, EVALUATIONS = 0.3, 3
 """So twenty trials take at most the steps of six runs, and fewer once some are pruned."""
 RANDOM_TRIALS = 5
-Ranges = dict[str, tuple[float, float]]
+type Ranges = dict[str, tuple[float, float]]
 
 
 def search(trials: int = 20, **given: Any) -> Path:

@@ -13,10 +13,10 @@ from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
 from hf_distill.serving.tokenizing import Tokens
 from hf_distill.texts import Input
 
-Array = NDArray[Any]
-Prediction = dict[str, Any]
-TopK = int | Literal["best"] | None
-Run = Callable[[Sequence[Any]], list[Array]]
+type Array = NDArray[Any]
+type Prediction = dict[str, Any]
+type TopK = int | Literal["best"] | None
+type Run = Callable[[Sequence[Any]], list[Array]]
 """From rows to what `Decoder.by_row` makes of each one's outputs, however they were batched."""
 
 

@@ -14,11 +14,11 @@ from hf_distill.serving.windows import Window
 from hf_distill.tasks.base.modelling import Modelled
 from hf_distill.texts import parts
 
-Number = Callable[[str], int]
+type Number = Callable[[str], int]
 """Gives the number that stands for a class as it is spelt, until the classes are known."""
-Reader = Callable[[Row, Any], tuple[Any, Any]]
+type Reader = Callable[[Row, Any], tuple[Any, Any]]
 """From a row and its input to the input that is kept and its gold label, which is None if it has none."""
-Teacher = Callable[[list[Any]], Any]
+type Teacher = Callable[[list[Any]], Any]
 TEXT_COLUMNS = ("text", "text_pair")
 
 

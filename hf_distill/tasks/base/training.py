@@ -15,9 +15,9 @@ from hf_distill.losses.registry import Loss
 from hf_distill.models import call
 from hf_distill.tasks.base.modelling import Modelled
 
-Batch = Mapping[str, Any]
-Example = Mapping[str, Any]
-Outputs = Mapping[str, Any]
+type Batch = Mapping[str, Any]
+type Example = Mapping[str, Any]
+type Outputs = Mapping[str, Any]
 Unit = Literal["example", "token", "label"]
 
 LABEL_COLUMNS = ("label", "labels")
