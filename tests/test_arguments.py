@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -71,4 +72,4 @@ def test_a_replay_neither_pushes_nor_keeps_what_its_flags_outdate():
 def test_help_shows_our_settings(capsys):
     with pytest.raises(SystemExit, match="0"):
         read_flags(["--help"])
-    assert {"--temperature", "--student_layers", "--output_dir"} <= set(capsys.readouterr().out.split())
+    assert {"--temperature", "--student_layers", "--output_dir"} <= set(re.findall(r"--\w+", capsys.readouterr().out))

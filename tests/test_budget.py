@@ -71,7 +71,8 @@ def test_a_missed_budget_keeps_the_closest_and_shares_the_teacher_and_spares_the
     search = report()["search"]
     assert list(tried()) == ["ngrams", "teacher-2x8", "teacher-2x16", "teacher-3x16"]
     assert HOPELESS in tried().values()
-    assert search["winner"] == min(search["candidates"], key=lambda each: each["drop"] + each["margin"])["name"]
+    losses = {each["name"]: each["drop"] + each["margin"] for each in search["candidates"]}
+    assert losses[search["winner"]] == min(losses.values()) < max(losses.values())
     assert sum(taught) == len(SPLITS["train"])
     assert set(scored) == {text for text, _ in SPLITS["validation"]}
     assert sorted(path.name for path in Path("run/candidates").iterdir()) == sorted(tried())

@@ -179,7 +179,7 @@ def test_the_fit_equals_logistic_regression(monkeypatch):
     counts = linear._Counts(student, [batch()])
     counts.weigh(linear.PAIR_WEIGHTS[-1])
     features = counts.times(torch.eye(len(counts.buckets))).double()
-    reference = LogisticRegression(C=2, tol=1e-8, max_iter=1000).fit(features, labels)
+    reference = LogisticRegression(alpha=0.5, tol=1e-8, max_iter=1000).fit(features, labels)
 
     linear.fit_ngrams(student, [batch()], lambda logits: torch.nn.functional.cross_entropy(logits, labels), lambda: 0)
 

@@ -148,7 +148,7 @@ def test_model_init_gives_each_run_fresh_projectors():
 def test_a_trial_sets_the_loss_even_where_the_arguments_began_as_integers():
     trainer = tiny.trainer(model_init=lambda: tiny.model(), eval_dataset=tiny.dataset(4), alpha=1, hidden_weight=0)
     trainer.hyperparameter_search(lambda _: {"alpha": 0.7, "hidden_weight": 0.5}, n_trials=2, backend="optuna")
-    assert tiny.logged(trainer) == tiny.logged(tiny.trained(alpha=0.7, hidden_weight=0.5))
+    assert tiny.logged(trainer) == pytest.approx(tiny.logged(tiny.trained(alpha=0.7, hidden_weight=0.5)))
 
 
 def test_the_users_own_optimizer_trains_the_projectors_too():

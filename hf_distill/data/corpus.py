@@ -70,7 +70,8 @@ class Corpus:
 
     def summary(self) -> str:
         labels = f", labels from {listed(self.label_columns)}" if self.label_columns else ", no column of labels"
-        if self.label_columns and {*self.label_columns} <= {*self.columns.texts}:  # a completion is its own label
+        is_labelled = any(rows.labelled.any() for rows in self.splits.values())
+        if is_labelled and {*self.label_columns} <= {*self.columns.texts}:  # a language model's text is its own label
             labels = ""
         labels += f", soft labels from {self.soft_column!r}" if self.soft_column else ""
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())

@@ -58,13 +58,13 @@ def characters(offsets: Sequence[Span], text: str) -> NDArray[np.int64]:
 def first_tokens(spans: NDArray[Any], tokens: NDArray[Any]) -> NDArray[np.int64]:
     """For each span of characters, the first token that holds any of them, or -1."""
     found = np.searchsorted(tokens[:, 1], spans[:, 0], "right")
-    return np.where(np.append(tokens[:, 0], np.iinfo(np.int64).max)[found] < spans[:, 1], found, -1)
+    return np.where(np.append(tokens[:, 0], [np.iinfo(np.int64).max])[found] < spans[:, 1], found, -1)
 
 
 def last_tokens(spans: NDArray[Any], tokens: NDArray[Any]) -> NDArray[np.int64]:
     """The same, for the last token."""
     found = np.searchsorted(tokens[:, 0], spans[:, 1], "left") - 1
-    return np.where(np.append(tokens[:, 1], -1)[found] > spans[:, 0], found, -1)
+    return np.where(np.append(tokens[:, 1], [-1])[found] > spans[:, 0], found, -1)
 
 
 def own_tokens(words: Sequence[Span], tokens: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
