@@ -20,6 +20,7 @@ SUBSETS = {
     "multi_label": ("go_emotions", ("train", 0, 20_000), ("validation", 0, 2000), ("test", 0, ALL)),
     "masked_lm": ("wikitext2", ("train", 0, 2000), ("validation", 0, 100), ("test", 0, 400)),
     "embeddings": ("stsb", ("train", 0, ALL), ("validation", 0, ALL), ("test", 0, ALL)),
+    "images": ("cifar10", ("train", 0, 200), ("test", 0, 100), ("test", 100, 300)),
     "few_labels": ("thucnews", ("train", 0, 1000), ("validation", 0, 1000), ("test", 0, 3000)),
     "zero_shot": ("sst2", ("train", 0, 6000), ("validation", 0, 300), ("test", 0, 600)),
     "causal_lm": ("wikitext2", ("train", 0, 1000), ("validation", 0, 60), ("test", 0, 200)),

@@ -1,6 +1,6 @@
 """Each task's training beside TextBrewer or sentence-transformers, and its serving beside Optimum.
 
-    python -m benchmarks.tasks subsets --multi_label_teacher runs/multi_label/teacher
+    python -m benchmarks.tasks subsets
 
 The peers are used as their documentation uses them. It needs the Optimum stack, with the `peers` extra.
 """
@@ -38,7 +38,10 @@ RECIPES: dict[str, tuple[int, Callable[..., None] | None]] = {
     "reranking": (32, peers.cross_encoder),
     "multi_label": (32, None),
     "masked_lm": (32, None),
+    "images": (32, None),
 }
+# Optimum cannot export the plain CNN of the images' recipe.
+IN_PLACE_OF_A_RECIPE = {"images": {"teacher": "google/vit-base-patch16-224", "student_layers": 3}}
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -62,14 +65,15 @@ def compare(name: str, given: dict[str, Any], folder: Path) -> list[str]:
     with run.folder.occupied() as scratch:
         job = prepare(run, scratch)
         job.splits = replace(job.splits, train=job.splits.train.sample(rows))
-        theirs = (
-            seconds(partial(peer, job, run.settings.student_layers, run.args.train_batch_size, EPOCHS, folder))
-            if peer
-            else 0
-        )
-        ours = seconds(partial(train, run, job, student))
+        if peer:
+            theirs = seconds(partial(peer, job, run.settings.student_layers, run.args.train_batch_size, EPOCHS, folder))
+            ours = seconds(partial(train, run, job, student))
+            training = [peer.__name__, f"{ours:.1f}", f"{theirs / ours:.2f}x"]
+        else:  # only its serving is timed, for which it need not have learnt anything
+            training, cut = ["-"] * 3, build_student(run, job)
+            for part in (cut.model, cut.processor):
+                part.save_pretrained(student)
         inputs = job.splits.test.sample(SERVED, characters=20_000).inputs()
-    training = [peer.__name__, f"{ours:.1f}", f"{theirs / ours:.2f}x"] if peer else ["-"] * 3
 
     predictor = Predictor.from_pretrained(export_onnx(student), threads=usable_cores())
     inputs = list(predictor.decoder.flattened(inputs))[:SERVED]
@@ -84,21 +88,19 @@ def compare(name: str, given: dict[str, Any], folder: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subsets", type=Path, help="What `benchmarks.subsets` wrote.")
-    parser.add_argument("--multi_label_teacher", required=True, help="The one that recipes/multi_label.py fine-tuned.")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     flags = parser.parse_args()
 
     rows = [["Task", "Peer", "Our training (s)", "Ratio", "One at a time (/s)", "Ratio", "In bulk (/s)", "Ratio"]]
     for name in flags.recipes:
-        given = runpy.run_path(f"recipes/{name}.py")["DEFAULTS"] | {"data": flags.subsets / name}
-        given |= {"teacher": flags.multi_label_teacher} if name == "multi_label" else {}
+        given = IN_PLACE_OF_A_RECIPE.get(name) or runpy.run_path(f"recipes/{name}.py")["DEFAULTS"]
         with (
             TemporaryDirectory() as folder,
             open(os.devnull, "w") as nowhere,
             redirect_stdout(nowhere),
             redirect_stderr(nowhere),
         ):
-            rows.append(compare(name, given, Path(folder)))
+            rows.append(compare(name, given | {"data": flags.subsets / name}, Path(folder)))
         print(*rows[-1], flush=True)
     show(f"Each ratio is our speed over the peer's, on {machine()}", rows)
 

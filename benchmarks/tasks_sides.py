@@ -1,6 +1,7 @@
 """The peers of the benchmark of tasks, each as its documentation uses it: fp32 on a CPU, with shuffled batches."""
 
 import copy
+import io
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from datasets import Dataset
+from PIL import Image
 from torch.utils.data import DataLoader
 
 from hf_distill import make_student
@@ -112,6 +114,10 @@ def optimum(student: Path, task: Task, folder: Path) -> Callable[[list[Any]], ob
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()
     model = kind.from_pretrained(folder, file_name="model_quantized.onnx", session_options=options)
+    if task.main_input == "pixel_values":
+        processor = transformers.AutoImageProcessor.from_pretrained(student)
+        classify = transformers.pipeline(task.pipeline_tag, model, image_processor=processor, framework="pt", top_k=1)
+        return lambda files: _answer(classify, [Image.open(io.BytesIO(each)) for each in files])
     tokenizer = transformers.AutoTokenizer.from_pretrained(student)
     if task.pipeline_tag == "sentence-similarity":
         return partial(_embed, model, tokenizer)
@@ -123,12 +129,9 @@ def optimum(student: Path, task: Task, folder: Path) -> Callable[[list[Any]], ob
     }.get(tag, {})  # type: ignore[assignment]
     pipeline = transformers.pipeline(tag, model, tokenizer=tokenizer, framework="pt")
     keys = ("question", "context") if tag == "question-answering" else ("text", "text_pair")
-
-    def answer(inputs: list[Any]) -> object:
-        given = [each if isinstance(each, str) else dict(zip(keys, each)) for each in inputs]
-        return _on_one_thread(partial(pipeline, given, batch_size=min(8, len(given)), **settings))
-
-    return answer
+    return lambda inputs: _answer(
+        pipeline, [each if isinstance(each, str) else dict(zip(keys, each)) for each in inputs], **settings
+    )
 
 
 def _embed(model: Any, tokenizer: Any, texts: list[str]) -> object:
@@ -140,11 +143,11 @@ def _embed(model: Any, tokenizer: Any, texts: list[str]) -> object:
     return vectors
 
 
-def _on_one_thread(action: Callable[[], object]) -> object:
+def _answer(pipeline: Any, inputs: list[Any], **settings: Any) -> object:
     """torch only does the softmax, and its idle threads would take cores from the model."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return action()
+        return pipeline(inputs, batch_size=min(8, len(inputs)), **settings)
     finally:
         torch.set_num_threads(threads)
