@@ -8,6 +8,7 @@ The peers are used as their documentation uses them. It needs the Optimum stack,
 import argparse
 import os
 import runpy
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
@@ -28,7 +29,7 @@ from hf_distill.workflows.run import Run
 from hf_distill.workflows.stages import make_trainer
 from hf_distill.workflows.starts import build_student
 
-EPOCHS, SERVED = 3, 64
+EPOCHS, SERVED, TURNS = 3, 64, 5
 # recipe: (training rows, the peer that documents the task)
 RECIPES: dict[str, tuple[int, Callable[..., None] | None]] = {
     "entities": (256, peers.textbrewer),
@@ -48,6 +49,11 @@ def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def rate(side: Callable[[list[Any]], object], inputs: list[Any], size: int, calls: int) -> float:
+    time.sleep(0.3)  # the other side's threads spin for a while after its last call
+    return time_calls(side, inputs, size, calls, seconds=1).texts_per_second
 
 
 def train(run: Run, job: Job, folder: Path) -> None:
@@ -79,8 +85,9 @@ def compare(name: str, given: dict[str, Any], folder: Path) -> list[str]:
     inputs = list(predictor.decoder.flattened(inputs))[:SERVED]
     serving = []
     sides = predictor, peers.optimum(student, job.task, folder / "optimum")
-    for size, calls in ((1, 40), (len(inputs), 2)):
-        first, second = (time_calls(side, inputs, size, calls, seconds=3).texts_per_second for side in sides)
+    for size, calls in ((1, 20), (len(inputs), 1)):
+        turns = [[rate(side, inputs, size, calls) for side in sides] for _ in range(TURNS)]
+        first, second = map(statistics.median, zip(*turns))
         serving += [f"{first:.0f}", f"{first / second:.2f}x"]
     return [job.task.name, *training, *serving]
 
