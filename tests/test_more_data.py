@@ -17,7 +17,7 @@ from hf_distill.data.soft_labels import SoftLabels
 from hf_distill.texts import spaced_words
 from hf_distill.workflows import labellers
 from hf_distill.workflows.preparation import prepared
-from tests import tiny
+from tests import every_task, tiny
 
 ROWS = tiny.reviews(420, seed=11)
 SPLITS = {"train": ROWS[:120], "validation": ROWS[120:170], "test": ROWS[170:220]}
@@ -84,6 +84,13 @@ def test_added_texts_have_no_gold_label_and_none_is_held_out(trained_teacher, da
 def test_classes_get_variants_unless_the_user_sets_the_epochs(trained_teacher, data):
     assert 400 < len(lessons(teacher=trained_teacher, data=data)) <= 480
     assert len(lessons(teacher=trained_teacher, data=data, num_train_epochs=2)) == 120
+
+
+def test_scores_get_variants_too_and_no_variant_has_a_gold_score():
+    given = {"teacher": every_task.saved_teacher("regression"), "data": every_task.write("regression")}
+    plain, varied = lessons(**given, augment=0), lessons(**given)
+    assert 3 * len(plain) < len(varied) <= 4 * len(plain)
+    assert sorted(row for row in varied if row[1] is not None) == sorted(plain)
 
 
 def test_label_writes_the_pipelines_probabilities_and_keeps_each_row(trained_teacher):

@@ -34,6 +34,7 @@ class Regression(Scoring):
     problem_type, fixed_outputs = "regression", ("LABEL_0",)
     soft_losses = ("mse",)
     metrics = ("spearman", "pearson", "rmse")
+    variants = 3
 
     def fits(self, head: Head) -> bool:
         return super().fits(head) and (head.outputs in (None, 1) or head.problem_type == self.problem_type)

@@ -90,7 +90,7 @@ class RunSettings(JobSettings):
     )
     student_tokenizer: str | None = option(None, "Hub id or folder of one, for a student that has none of its own.")
     unlabeled_data: str | None = option(None, "More texts, which only the teacher labels.")
-    augment: int | None = option(None, "Variants of each text for the teacher to label. Default: up to 3 for classes.")
+    augment: int | None = option(None, "Variants of each text for the teacher to label. Default: 0 to 3, by the task.")
     student_layers: int | None = option(None, "Keep this many layers of the teacher, or of the student if named.")
     student_encoder_layers: int | None = option(None, "Of an encoder-decoder, whose student_layers are the decoder's.")
     student_hidden_size: int | None = option(None, "Narrow it to this width.")
