@@ -92,9 +92,9 @@ def test_schedules_follow_the_steps():
     )
     assert tiny.logged(scheduled, "soft_weight") == pytest.approx([1, 1, 0.5, 0])
     assert tiny.logged(scheduled, "cosine_weight") == pytest.approx([0, 1, 2, 3])
-    assert tiny.logged(scheduled, "soft_loss")[2] == pytest.approx(
-        tiny.logged(tiny.trained(temperature=6, **steps), "soft_loss")[0]
-    )
+    at_six = tiny.logged(tiny.trained(temperature=6, **steps), "soft_loss")[0]
+    # T² magnifies the rounding of the two runs; the steps on either side are 2% away.
+    assert tiny.logged(scheduled, "soft_loss")[2] == pytest.approx(at_six, rel=1e-4)
 
 
 def test_layers_first_leaves_the_head_alone_and_then_the_projectors():
