@@ -190,10 +190,14 @@ def test_another_kind_of_student_goes_from_the_command_to_its_served_answers(tas
 
     report = json.loads(Path("run/report.json").read_text())
     assert report["task"] == task
-    text = "the film was superb"
-    (answer,) = Predictor.from_pretrained("run/student")([text if task == "token-classification" else ("was it", text)])
-    for span in answer if isinstance(answer, list) else [answer]:
-        assert span.get("word", span.get("answer")) == text[span["start"] : span["end"]]
+    text, predictor = "the film was superb", Predictor.from_pretrained("run/student")
+    if task == "token-classification":  # after three steps it may find no entity, but it tags each word
+        (tagged,) = predictor.outputs([text])
+        assert [text[start:end] for start, end in tagged.words] == text.split()
+        assert tagged.logits.shape == (4, len(every_task.TAGS))
+    else:
+        (answer,) = predictor([("was it", text)])
+        assert answer["answer"] == text[answer["start"] : answer["end"]]
 
 
 def test_a_window_without_its_offsets_is_refused():

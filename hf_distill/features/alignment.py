@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,12 @@ class Tokenized:
     """For each token, which of the texts it is from. None for a special token."""
     pieces: Sequence[str]
 
-    def of_text(self, segment: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The positions and the characters of one text's tokens."""
+    @cached_property
+    def by_text(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        """The positions and the characters of each text's tokens."""
+        return list(map(self._of_text, range(len(self.texts))))
+
+    def _of_text(self, segment: int) -> tuple[NDArray[Any], NDArray[Any]]:
         positions = [position for position, each in enumerate(self.segments) if each == segment]
         offsets, pieces = [self.offsets[each] for each in positions], [self.pieces[each] for each in positions]
         return np.array(positions, int), characters(offsets, pieces, self.texts[segment])
@@ -37,8 +42,7 @@ def align_tokens(source: Tokenized, target: Tokenized) -> NDArray[np.int64]:
     Special tokens cover no characters: the first is paired with the other's first, and the last with its last.
     """
     aligned = np.full((2, len(source.offsets)), UNALIGNED)
-    for segment in range(len(source.texts)):
-        (ours, our_spans), (theirs, their_spans) = source.of_text(segment), target.of_text(segment)
+    for (ours, our_spans), (theirs, their_spans) in zip(source.by_text, target.by_text):
         positions = np.append(theirs, UNALIGNED)
         aligned[:, ours] = [positions[find(our_spans, their_spans)] for find in (first_tokens, last_tokens)]
     for edge in (0, -1):
@@ -49,7 +53,7 @@ def align_tokens(source: Tokenized, target: Tokenized) -> NDArray[np.int64]:
 
 def shared_tokens(source: Tokenized, aligned: NDArray[np.int64]) -> NDArray[np.int64]:
     """For each word's first token, whether the word before is aligned to the same token, and whether the next is."""
-    positions, spans = source.of_text(len(source.texts) - 1)
+    positions, spans = source.by_text[-1]
     first = positions[own_tokens(word_spans(source.texts[-1]), spans)[1]]
     shared = np.zeros((len(aligned), 2), np.int64)
     shared[first[1:], 0] = shared[first[:-1], 1] = np.diff(aligned[first]) == 0

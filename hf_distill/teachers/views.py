@@ -88,8 +88,9 @@ class OwnTokens(View):
                     teacher = Tokenized(student.texts, *(each[unpadded] for each in columns))
                     aligned = align_tokens(student, teacher)[0]
                     forward[row, places] = _placed(aligned, own)
-                    shared[row, places] = torch.from_numpy(shared_tokens(student, aligned))
-                    backward[row][:, own] = _placed(align_tokens(teacher, student), places)
+                    if self.must_align:  # hidden states need only the way forward
+                        shared[row, places] = torch.from_numpy(shared_tokens(student, aligned))
+                        backward[row][:, own] = _placed(align_tokens(teacher, student), places)
                 elif self.must_align:
                     raise DistillError(
                         f"A row's tokens are not those of its text ({texts[row][-1][:40]!r}...), so the teacher's "
