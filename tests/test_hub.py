@@ -124,6 +124,22 @@ def test_a_run_pushes_once_and_a_failed_push_can_be_retried(hub):
 
     result = distill(**options, onnx=False, hub_model_id="plain")  # the run is unfinished until it has pushed
     assert hub.repositories[result.repo_id].uploads == [STUDENT]
+    card = ModelCard(hub.repositories[result.repo_id].files["README.md"].decode())
+    assert "onnx" not in card.data.tags
+    assert "Predictor" not in card.text
+
+
+def test_a_push_takes_the_users_own_card_and_leaves_nothing_of_an_earlier_student(hub):
+    trainer = tiny.trained(output_dir="small")
+    trainer.push_to_hub(onnx=False)
+    files = hub.repositories["tester/small"].files
+    files |= {"added_tokens.json": b"{}", "chat_template.jinja": b"old", "LICENSE": b"mine"}
+    Path("small/README.md").write_text("Mine")
+
+    trainer.push_to_hub(onnx=False)
+
+    assert files.keys() == STUDENT | {"LICENSE"}
+    assert files["README.md"] == b"Mine"
 
 
 def test_class_names_stay_text_in_the_card_and_a_readme_of_the_users_is_kept():

@@ -18,11 +18,15 @@ CARD_KEYWORDS = {"language": "language", "license": "license", "tags": "tags", "
 SIGNATURE = "<!-- Written by hf_distill. Remove this line to keep your edits when the model is saved again. -->"
 
 
-def write_card(folder: Path, repo_id: str | None = None) -> None:
+def write_card(folder: Path, repo_id: str | None = None, onnx: bool = True) -> None:
     """A README that is the user's own is left alone."""
-    path = folder / CARD
-    if not path.exists() or SIGNATURE.encode() in path.read_bytes():
-        write_text(path, "\n\n".join(_sections(read_manifest(folder), repo_id)) + "\n")
+    if not has_own_card(folder):
+        run = {name: value for name, value in read_manifest(folder).items() if onnx or name != "serving"}
+        write_text(folder / CARD, "\n\n".join(_sections(run, repo_id)) + "\n")
+
+
+def has_own_card(folder: Path) -> bool:
+    return (folder / CARD).exists() and SIGNATURE.encode() not in (folder / CARD).read_bytes()
 
 
 def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:

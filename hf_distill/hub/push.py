@@ -58,13 +58,14 @@ def push_student(
     onnx: bool = True,
 ) -> Any:
     """Upload the folder's student in one commit, and return the commit or, if not blocking, its future."""
-    write_card(folder, repo_id)
+    write_card(folder, repo_id, onnx)
     with _explained(f"The upload to {repo_id!r} failed"):
         return HfApi().upload_folder(
             repo_id=repo_id,
             folder_path=folder,
             allow_patterns=[*STUDENT_FILES, *(EXPORTED_FILES if onnx else ())],
-            delete_patterns=list(EXPORTED_FILES),  # or an earlier export would be served beside newer weights
+            # An earlier student's export, shards or special tokens would be loaded with this one.
+            delete_patterns=[*STUDENT_FILES, *EXPORTED_FILES],
             commit_message=message or "Upload the distilled student",
             token=token,
             revision=revision,

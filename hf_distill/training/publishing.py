@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers.utils import PushInProgress
 
 from hf_distill.deploy.export import drop_stale_export, export_onnx
 from hf_distill.features.projectors import without_projectors
-from hf_distill.hub.card import CARD_KEYWORDS, write_card
+from hf_distill.hub.card import CARD, CARD_KEYWORDS, has_own_card, write_card
 from hf_distill.hub.lineage import check_same_run
 from hf_distill.hub.push import create_repository, push_student
 from hf_distill.serving.manifest import read_manifest, write_manifest
@@ -128,6 +129,8 @@ class PublishingTrainer(Trainer):
             self._save_student(staging)
             if not self.is_world_process_zero():
                 return None
+            if has_own_card(own := Path(self.args.output_dir)):
+                shutil.copy(own / CARD, staging)
             if onnx:
                 model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
                 export_onnx(staging, module=None if hasattr(model, "save_pretrained") else model)
