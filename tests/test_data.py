@@ -133,6 +133,23 @@ def test_quotes_in_an_unquoted_tsv_are_text():
         assert read(written("a.tsv", content)) == [(text, "1") for text in texts]
 
 
+def test_a_quoted_tsv_stays_quoted_though_one_text_of_several_lines_holds_a_tab():
+    rows = [("two\nlines", "a"), ("Name:\tBob\nthanks", "b"), ("and\nmore", "a")]
+    pd.DataFrame(rows, columns=["text", "label"]).to_csv("a.tsv", sep="\t", index=False)
+    assert read("a.tsv") == rows
+
+
+@pytest.mark.parametrize("again", [",text,label", ",Text,Label"])
+def test_two_joined_exports_with_an_index_have_one_header(again):
+    assert read(written("a.csv", f",text,label\n0,fine,pos\n{again}\n0,bad,neg\n")) == [("fine", "pos"), ("bad", "neg")]
+
+
+@pytest.mark.parametrize("name", ["label_id", "class_index"])
+def test_numbered_labels_are_no_identifiers(name):
+    content = f"row_id,text,{name},split\n1,fine,1,train\n2,bad,0,train\n"
+    assert read(written("a.csv", content)) == [("fine", "1"), ("bad", "0")]
+
+
 def test_pairs_numbers_and_rows_without_text():
     name = written("a.csv", "hypothesis,premise,label\nb,a,1.0\n,,2\n,,\nd,c, 1\n")
     assert read(name) == [(("a", "b"), "1.0"), (("c", "d"), " 1")]

@@ -14,6 +14,8 @@ from hf_distill.data.sources import find_tables
 from hf_distill.data.table import ReadOptions
 from hf_distill.heads import Head
 from hf_distill.tasks import TASKS, task_for_data
+from hf_distill.workflows.reading import read_data
+from hf_distill.workflows.settings import JobSettings
 from tests import every_task, tiny
 
 
@@ -51,6 +53,33 @@ def test_with_a_pretrained_teacher_the_data_decides_the_task(task, form):
     if task == "image-classification":
         head = Head("Model", "Dinov2Model", 2, None, "pixel_values")
     assert task_for_data(head, tables, Named()).name == task
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        (["#N/A", *(n % 51 / 10 for n in range(300))], "regression"),
+        (sorted(n % 21 / 4 for n in range(2100)), "regression"),
+        (sorted(["billing", "billing;bug", "bug"] * 250), "multi-label"),
+        (["billing", "bug"] * 1000 + ["billing;bug"], "text-classification"),
+    ],
+    ids=["a spreadsheet's error", "sorted scores", "sorted lists", "one stray list"],
+)
+def test_neither_the_order_of_the_rows_nor_one_cell_decides_the_task(labels, task, tmp_path):
+    data = tiny.write_csv("a.csv", [(f"text {number}", label) for number, label in enumerate(labels)])
+    found, corpus = read_data(JobSettings(data=data), tiny.model().base_model, {}, tmp_path, "train")
+    assert (found.name, len(corpus.splits["train"])) == (task, len(labels))
+
+
+def test_no_image_of_a_split_is_passed_over():
+    for name in ("train/cat/a.png", "train/cat/b.jfif", "test/cat/c.png", "train/bird/2024/d.png"):
+        Path("images", name).parent.mkdir(parents=True, exist_ok=True)
+        every_task.picture("bad", 0).save(Path("images", name))
+    with pytest.raises(DistillError, match="folders of images inside 'bird'"):
+        find_tables("images", None, ReadOptions(), "train")
+    Path("images/train/bird/2024/d.png").rename("images/train/bird/d.png")
+    (table,) = find_tables("images", None, ReadOptions(), "train")[0]["train"]
+    assert [row["label"] for row in table.rows] == ["bird", "cat", "cat"]
 
 
 def test_a_sentence_model_is_a_start_for_a_classifier_if_the_data_has_classes():
@@ -127,6 +156,10 @@ WORDS, TAGS = ["the", "very", "dull", "film"], ["O", "B-BAD", "I-BAD", "O"]
             Path("a.conll").write_text(
                 "-DOCSTART- O\n\n# sent_id = 1\n" + "".join(f"{w} NN\t{t}\r\n" for w, t in zip(WORDS, TAGS))
             )
+            and "a.conll"
+        ),
+        lambda: (
+            Path("a.conll").write_text("".join(f"{n}\t{w}\t{t}\n" for n, (w, t) in enumerate(zip(WORDS, TAGS), 1)))
             and "a.conll"
         ),
     ],

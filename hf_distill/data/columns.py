@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from hf_distill.data.cells import as_number, is_blank, is_file, is_list, split_names
-from hf_distill.data.table import LABEL_NAMES, TEXT_NAMES, Row, Table
+from hf_distill.data.cells import as_number, has_no_label, is_blank, is_file, is_list, split_names
+from hf_distill.data.table import LABEL_NAMES, TEXT_NAMES, Row, Table, heading
 from hf_distill.errors import DistillError, listed
 
 PAIR_NAMES = (
@@ -18,12 +18,16 @@ PAIR_NAMES = (
     ("question", "sentence"),
 )
 IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)|column \d+|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
+NUMBERED_LABELS = re.compile(r"(label|class)(id|idx|index)")
 NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/T]*")
 
 
 def is_header_again(row: Row) -> bool:
     """As where two exports were joined into one file."""
-    return len(row) > 1 and all(isinstance(cell, str) and cell.strip() == column for column, cell in row.items())
+    return len(row) > 1 and all(
+        isinstance(cell, str) and heading(cell, position).casefold() == column.casefold()
+        for position, (column, cell) in enumerate(row.items(), 1)
+    )
 
 
 def find_texts(table: Table, text: str | None, pair: str | None, label: str | None = None) -> tuple[str, ...]:
@@ -80,8 +84,8 @@ def first_named(columns: Iterable[str], names: Sequence[str]) -> str | None:
 
 
 def cells(table: Table, column: str) -> list[Any]:
-    """The first few that are not empty."""
-    return [row[column] for row in table.peek() if not (is_blank(row.get(column)) or is_header_again(row))]
+    """The first few that hold a value."""
+    return [row[column] for row in table.peek() if not (has_no_label(row.get(column)) or is_header_again(row))]
 
 
 def holds(table: Table, column: str, fits: Callable[[Any], bool]) -> bool:
@@ -98,8 +102,8 @@ def holds_several(table: Table, column: str) -> bool:
 
 
 def has_fractions(table: Table, column: str) -> bool:
-    numbers = list(map(as_number, cells(table, column)))
-    return None not in numbers and any(number and number % 1 for number in numbers)
+    are_numbers = holds(table, column, lambda cell: as_number(cell) is not None)
+    return are_numbers and any((as_number(cell) or 0) % 1 for cell in cells(table, column))
 
 
 def _choose_label(table: Table, others: Sequence[str], by_name_alone: bool) -> str:
@@ -107,6 +111,7 @@ def _choose_label(table: Table, others: Sequence[str], by_name_alone: bool) -> s
     candidates = (
         [column for column in others if plain(column) == "label"]
         or [column for column in others if plain(column) in LABEL_NAMES or column in table.class_names]
+        or [column for column in others if NUMBERED_LABELS.fullmatch(plain(column))]
         or [column for column in others if not by_name_alone and repeats(rows, column)]
     )
     if len(candidates) != 1:
@@ -139,7 +144,9 @@ def plain(name: str) -> str:
 
 
 def informative(columns: Iterable[str]) -> list[str]:
-    return [column for column in columns if not IDENTIFIER.fullmatch(column)]
+    return [
+        column for column in columns if not IDENTIFIER.fullmatch(column) or NUMBERED_LABELS.fullmatch(plain(column))
+    ]
 
 
 def _holds_words(rows: Sequence[Row], column: str) -> bool:

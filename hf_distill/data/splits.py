@@ -42,12 +42,10 @@ def complete_splits(given: Mapping[str, Rows], chooses_by_labels: bool = False) 
         # The teacher may have seen any training row, so the rows that it has not seen go where they count.
         splits["test"] = splits.pop("validation")
         notes.append("With no test split, the validation split is the test set, and nothing is tuned on it.")
-    if chooses_by_labels and len(with_labels) == 1 and not labelled and rows.soft is None:
-        test = splits["test"]
-        halves = {name: test[test.keys % np.uint64(2) == half] for name, half in BUCKET_OF.items()}
-        if all(map(len, halves.values())):
-            splits |= halves
-            notes = [f"Only the {with_labels.pop()} split has labels, so it is halved: a validation and a test set."]
+    only_test_has_labels = len(with_labels) == 1 and not labelled and rows.soft is None
+    if chooses_by_labels and only_test_has_labels and (halves := _halved(splits["test"])):
+        splits |= halves
+        notes = [f"Only the {with_labels.pop()} split has labels, so it is halved: a validation and a test set."]
     missing = {name: bucket for name, bucket in BUCKET_OF.items() if name not in splits}
 
     buckets = (rows.keys % np.uint64(BUCKETS)).astype(np.uint8)
@@ -71,3 +69,9 @@ def complete_splits(given: Mapping[str, Rows], chooses_by_labels: bool = False) 
     return Splits(
         splits["train"], splits["validation"], splits["test"], "validation" in missing, "test" in missing, notes
     )
+
+
+def _halved(rows: Rows) -> dict[str, Rows]:
+    """A test and a validation split, or nothing if one would be empty."""
+    halves = {name: rows[rows.keys % np.uint64(2) == half] for name, half in BUCKET_OF.items()}
+    return halves if all(map(len, halves.values())) else {}

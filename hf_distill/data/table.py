@@ -68,11 +68,15 @@ def find_header(name: str, rows: Sequence[Sequence[str]]) -> tuple[int, list[str
     if not filled:
         raise DistillError(f"{name} has no header. Start it with a row of column names, such as text,label.")
     index = next(_likely_headers(rows, filled))
-    columns = [cell.strip() or f"column {position}" for position, cell in enumerate(rows[index], 1)]
+    columns = [heading(cell, position) for position, cell in enumerate(rows[index], 1)]
     if len(set(columns)) < len(columns):
         repeated = next(column for column in columns if columns.count(column) > 1)
         raise DistillError(f"{name} has two columns named {repeated!r}. Rename one of them.")
     return index, columns
+
+
+def heading(cell: str, position: int) -> str:
+    return cell.strip() or f"column {position}"
 
 
 def _likely_headers(rows: Sequence[Sequence[str]], filled: Mapping[int, set[str]]) -> Iterator[int]:

@@ -1,7 +1,9 @@
 """Reading a job's data, and finding its task."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from hf_distill.data.corpus import NO_LABEL_COLUMN, Corpus, Named, in_order, rea
 from hf_distill.data.rows import Rows
 from hf_distill.data.soft_labels import COLUMN, SoftLabels, soft_classes
 from hf_distill.data.sources import find_tables
-from hf_distill.data.table import ReadOptions, Table
+from hf_distill.data.table import ROWS_INSPECTED, ReadOptions, Table
 from hf_distill.data.token_labels import is_cell
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import ANY, Head
@@ -33,6 +35,7 @@ def read_data(
     every = in_order(tables, needed)
     is_taught = teacher is not None or given.get("teacher_ema")
     soft = _set_soft_labels_apart(every, given.get("soft_label_column"), is_wanted=not is_taught)
+    guess = None
     if task is None:
         role, model = ("student", settings.student or "") if teacher is None else ("teacher", teacher)
         head = replace(ANY, main_input="input_ids") if model == NGRAMS else Head.of(model)
@@ -43,6 +46,7 @@ def read_data(
             task = task_of([replace(head, kind=None, outputs=None)])
         else:
             task = task_for_data(head, every, named)
+            guess = partial(_task_for_all_rows, head, replace(every[0], rows=iter(every[0].peek())), named)
         say(f"The task is {task.name}, going by the {role} and the data. --task names another.")
     if settings.ood_data is not None and not task.has_confidence:
         raise DistillError(f"ood_data compares confidences, which the task {task.name} has none of. Drop it.")
@@ -53,10 +57,26 @@ def read_data(
         exclusive = task.soft_labels_sum_to_one()
         stored = SoftLabels(soft, settings.class_names or soft_classes(every[0], soft), exclusive)
     corpus = read_corpus(tables, task, scratch, named, needed, stored)
+    if guess and task.is_one_class_for_a_text and (other := guess(corpus) or task) is not task:
+        say(f"The first rows are unlike the others: going by all of them, the task is {other.name}.")
+        return read_data(settings, teacher, {**given, "task": other.name}, scratch, needed)
     say(corpus.summary())
     if ignored:
         say(f"Ignored {listed(ignored)}: a split is named train, validation or test.")
     return task, corpus
+
+
+def _task_for_all_rows(head: Head, start: Table, named: Named, corpus: Corpus) -> Task | None:
+    """Tables are told by their `start`, and that of a sorted file shows few of its labels. So it gets a fair draw."""
+    labels = sorted(corpus.label_counts().items())
+    if not labels or corpus.class_names or (column := corpus.label_columns[0]) not in start.columns:
+        return None
+    if len(rows := start.peek()) < ROWS_INSPECTED:  # it has shown them all
+        return None
+    spellings, counts = zip(*labels)
+    drawn = random.Random(0).choices(spellings, counts, k=len(rows))
+    fair = replace(start, rows=({**row, column: label} for row, label in zip(rows, drawn)))
+    return task_for_data(head, [fair], named)
 
 
 def _set_soft_labels_apart(tables: Sequence[Table], name: str | None, is_wanted: bool) -> str | None:

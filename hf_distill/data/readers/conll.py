@@ -1,11 +1,11 @@
 """CoNLL: a word on each line with its tag last, and an empty line after each sentence."""
 
 import re
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 
-from hf_distill.data.table import ReadOptions, Row, Table, read_lines
+from hf_distill.data.table import ROWS_INSPECTED, ReadOptions, Table, read_lines
 from hf_distill.errors import DistillError
 
 COMMENT = re.compile(r"# ?(\w[\w. ]*=|id\s|newdoc|newpar)")
@@ -13,15 +13,26 @@ COMMENT = re.compile(r"# ?(\w[\w. ]*=|id\s|newdoc|newpar)")
 
 
 def read_conll(path: Path, options: ReadOptions) -> Table:
-    return Table(path.name, ["tokens", "tags"], _sentences(path, options))
+    word = int(all(map(_is_numbered, islice(_sentences(path, options), ROWS_INSPECTED))))
+    rows = (
+        {"tokens": [fields[word] for fields in lines], "tags": [fields[-1] for fields in lines]}
+        for lines in _sentences(path, options, least=word + 2)
+    )
+    return Table(path.name, ["tokens", "tags"], rows)
 
 
-def _sentences(path: Path, options: ReadOptions) -> Iterator[Row]:
+def _is_numbered(lines: Sequence[list[str]]) -> bool:
+    """Whether each word has its place in the sentence before it."""
+    first = int(lines[0][0] != "0")
+    return all(len(fields) > 2 and fields[0] == str(place) for place, fields in enumerate(lines, first))
+
+
+def _sentences(path: Path, options: ReadOptions, least: int = 2) -> Iterator[Sequence[list[str]]]:
     numbered = enumerate(read_lines(path, options.encoding), 1)
     lines = ((number, line.split()) for number, line in numbered if not COMMENT.match(line))
     for in_sentence, group in groupby(lines, lambda line: bool(line[1]) and line[1][0] != "-DOCSTART-"):
         if in_sentence:
             numbers, fields = zip(*group)
-            if untagged := [number for number, each in zip(numbers, fields) if len(each) < 2]:
+            if untagged := [number for number, each in zip(numbers, fields) if len(each) < least]:
                 raise DistillError(f"{path.name}, line {untagged[0]}: a word has no tag. Put one after it, such as O.")
-            yield {"tokens": [each[0] for each in fields], "tags": [each[-1] for each in fields]}
+            yield fields

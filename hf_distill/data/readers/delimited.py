@@ -1,6 +1,7 @@
 """CSV, TSV, and plain text of one text a line."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -53,12 +54,16 @@ def _split(line: str, separators: str) -> tuple[str, list[str]]:
 
 
 def _follows_quoting(lines: Iterable[str], width: int) -> bool:
-    """Spreadsheets quote the cells of a TSV file. Many data sets do not, and a quote in them is part of the text."""
+    """Spreadsheets quote the cells of a TSV file. Many data sets do not, and a quote in them is part of the text.
+
+    Such a quote swallows whole rows, tabs and all, where a text of several lines seldom holds a tab.
+    """
     try:
         cells = chain.from_iterable(csv.reader(lines, delimiter="\t", strict=True))
-        return not any("\n" in cell and cell.count("\t") >= max(1, width - 1) for cell in cells)
+        like_rows = Counter(cell.count("\t") >= max(1, width - 1) for cell in cells if "\n" in cell)
     except csv.Error:
         return False
+    return not like_rows[True] or like_rows[True] < like_rows[False]
 
 
 def _with_leading_spaces(cells: list[str], lines: list[str], dialect: dict[str, Any]) -> list[str]:

@@ -6,7 +6,22 @@ from pathlib import Path
 from hf_distill.data.table import Table
 from hf_distill.errors import DistillError
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".avif",
+    ".heic",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+"""Pillow opens HEIC only with a plugin. Without that an error is better than a class that vanishes."""
 
 
 def has_images(folder: Path) -> bool:
@@ -23,5 +38,5 @@ def read_images(folder: Path) -> Table:
 
 def _images(folder: Path) -> Iterator[Path]:
     """Without the hidden files and folders that systems and notebooks leave."""
-    paths = (path.relative_to(folder) for pattern in ("*", "*/*") for path in folder.glob(pattern))
+    paths = (path.relative_to(folder) for path in folder.glob("**/*", recurse_symlinks=True))
     return (path for path in paths if path.suffix.lower() in SUFFIXES and not any(p[0] == "." for p in path.parts))
