@@ -21,7 +21,7 @@ class TorchPredictor(Model):
         self.task, self.model, self.processor = task, model.eval(), processor
         self.decoder = decoder or task.decoder(model, processor)
 
-    def run(self, batches: Sequence[Any], feed: Feed, tokens: int) -> list[Sequence[Array]]:
+    def run(self, batches: Sequence[Any], feed: Feed, sizes: Sequence[int]) -> list[Sequence[Array]]:
         return [self.on_batch(feed(batch)) for batch in batches]
 
     @torch.no_grad()

@@ -44,6 +44,7 @@ def test_any_folder_exports_quietly_and_matches_pytorch_after_a_move(architectur
 
     fused = 0 if architecture in ("deberta-v2", "modernbert") else 2  # relative and rotary positions stay plain
     assert operators(moved / "onnx/model_quantized.onnx").count("Attention") == fused
+    assert "minds_padding" not in read_manifest(moved)["serving"]
     assert "Attention" not in operators(moved / "onnx/model.onnx")
     assert read_manifest(moved)["serving"]["rewrites"] == {
         "fp32": ["first_token"],
@@ -51,10 +52,28 @@ def test_any_folder_exports_quietly_and_matches_pytorch_after_a_move(architectur
     }
 
 
-def test_a_tokenizer_that_pads_on_the_left_exports():
+def test_a_text_has_its_own_answer_though_padding_on_the_left_would_move_its_positions():
     folder = export_onnx(tiny.save(tiny.model(layers=1), "model", tiny.tokenizer(padding_side="left")))
-    served = Predictor.from_pretrained(folder, quantized=False).outputs(TEXTS[:2])
-    np.testing.assert_allclose(served, torch_logits(folder, TEXTS[:2]), atol=1e-4)
+    texts = ["dull", "the film was great", "a plot"]
+    alone = np.concatenate([torch_logits(folder, [text]) for text in texts])
+    assert np.abs(torch_logits(folder, texts) - alone).max() > 1e-3
+    np.testing.assert_allclose(Predictor.from_pretrained(folder, quantized=False).outputs(texts), alone, atol=1e-4)
+
+
+def test_the_int8_file_of_a_convolutional_text_model_keeps_its_mask():
+    groups = {f"{name}_groups": 1 for name in ("q", "k", "v", "intermediate", "output")}
+    folder = tiny.save(tiny.model("squeezebert", layers=1, embedding_size=16, **groups), "model")
+    predictor = Predictor.from_pretrained(export_onnx(folder, validation_texts=TEXTS))
+    feed = predictor.decoder.feeder.feed(predictor.decoder.feeder.encode(["dull", "the film was very very great"]))
+    unmasked = feed | {"attention_mask": np.ones_like(feed["attention_mask"])}
+    (first,), (second,) = (predictor.decoder.on_session(predictor.session, each) for each in (feed, unmasked))
+    assert np.abs(first - second).max() > 1e-2
+
+
+def test_a_classifier_that_int8_would_ruin_is_mended_without_any_data(trained_teacher):
+    network = tiny.spoil_for_int8(AutoModelForSequenceClassification.from_pretrained(trained_teacher))
+    predictor, unseen = Predictor.from_pretrained(export_onnx(tiny.save(network, "model"))), tiny.reviews(100, seed=5)
+    assert sum(predictor(text)[0]["label"] == label for text, label in unseen) >= 95
 
 
 def operators(path):

@@ -7,11 +7,13 @@ from pathlib import Path
 import onnx
 import pytest
 import sacrebleu
+import tokenizers
 import torch
 
 from hf_distill import DistillError, Predictor, export_onnx
 from hf_distill.cli import main
 from hf_distill.exchanges import Exchange
+from hf_distill.serving.sequences import Sequences
 from hf_distill.tasks import TASKS
 from tests import tiny, writers
 from tests.writers import END, said
@@ -54,6 +56,20 @@ def test_a_chat_is_rendered_as_transformers_does(folders):
     ids = writers.tokenizer().apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
     answer = Predictor.from_pretrained(folders(), quantized=False)(chat, max_new_tokens=12)
     assert answer == generated(writers.model(width=32), ids)
+
+
+def test_an_end_token_that_is_typed_stays_in_the_prompt(folders):
+    tokenizer = writers.tokenizer()
+    prompt, feeder = f"the film{tokenizer.eos_token}", Predictor.from_pretrained(folders()).decoder.feeder
+    assert feeder.prompt(Exchange(prompt)) == [*feeder.prompt(Exchange("the film")), END]
+
+
+def test_an_answer_that_ends_within_a_character_holds_nothing_of_its_prompt():
+    pieces = ["secret", "<0x0A>", "<0xF0>", "a", "<end>"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({piece: n for n, piece in enumerate(pieces)}, "a"))
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    feeder = Sequences(tokenizer.to_str(), {"max_length": 8, "truncation_side": "right", "stop_ids": [4]})
+    assert feeder.spelt([0, 1], [2]) == "\ufffd"
 
 
 def test_rows_end_where_each_stops():

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime
 import pandas as pd
 import pytest
+import tokenizers
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_distill import DistillError, Predictor
@@ -14,6 +15,8 @@ from hf_distill.cli import main
 from hf_distill.data.inputs import Columns
 from hf_distill.serving import providers, timing
 from hf_distill.serving.batching import length_batches
+from hf_distill.serving.runner import Runner
+from hf_distill.serving.tokenizing import Tokens
 from hf_distill.workflows.predict import predict_rows
 from tests import tiny
 
@@ -150,6 +153,29 @@ def test_the_export_command(trained_teacher, capsys):
     _, short, truncated = capsys.readouterr().out.splitlines()
     assert json.loads(short) == json.loads(truncated) | {"text": "the great"}
     assert list(json.loads(short)) == ["text", "prediction", "score", "prediction_2", "score_2"]
+
+
+def test_a_large_call_is_answered_in_parts_and_a_wrong_option_before_any(exported, monkeypatch):
+    predictor, sizes = Predictor.from_pretrained(exported, quantized=False), []
+    whole, encode = [each["label"] for each in predictor(TEXTS)], predictor.decoder.feeder.encode
+    monkeypatch.setattr(predictor.decoder, "inputs_at_a_time", 4)
+    monkeypatch.setattr(predictor.decoder.feeder, "encode", lambda texts: sizes.append(len(texts)) or encode(texts))
+    with pytest.raises(DistillError, match="no option 'truncation'"):
+        predictor(TEXTS, truncation=True)
+    assert [each["label"] for each in predictor(iter(TEXTS))] == whole
+    assert sizes == [16, 16, 8]
+
+
+def test_very_long_rows_never_run_side_by_side(exported):
+    runner = Runner(exported / "onnx/model.onnx", "CPUExecutionProvider", 2, lambda session, _: session)
+    sessions = runner.run([[0], [1], [2], [3]], list, [8000, 3000, 2000, 2000])
+    assert [each is runner.session for each in sessions] == [True, True, False, False]
+
+
+def test_a_text_of_no_tokens_is_refused():
+    definition = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).to_str()
+    with pytest.raises(DistillError, match="makes no token"):
+        Tokens(definition, {"max_length": 8, "truncation_side": "right"}).encode(["a", ""])
 
 
 def test_the_export_command_checks_int8_on_texts_without_labels(trained_teacher, capsys):

@@ -16,8 +16,8 @@ from hf_distill.deploy.graph import publish_graph, save_beside, save_draft
 from hf_distill.deploy.optimize import PORTABLE, Optimizer, for_the_cpu
 from hf_distill.deploy.precision import spare_sensitive_operators
 from hf_distill.deploy.rewrites.tables import quantize_tables
-from hf_distill.deploy.validation import Validation
-from hf_distill.deploy.verify import reference_feeds, refusal
+from hf_distill.deploy.validation import Examples, Validation
+from hf_distill.deploy.verify import minds_padding, reference_feeds, refusal
 from hf_distill.errors import DistillError, first_line
 from hf_distill.inference import TorchPredictor
 from hf_distill.models import input_names, only
@@ -56,6 +56,8 @@ def write_graphs(source: TorchPredictor, validation: Validation | None, staging:
     fp32, portable = optimize(PORTABLE)
     exact, tuned = optimize(for_the_cpu(getattr(getattr(model, "config", None), "num_attention_heads", 1)))
     record: dict[str, Any] = {"rewrites": {"fp32": portable, "int8": tuned}}
+    if minds_padding(source):
+        record["minds_padding"] = True
 
     smaller = ir.load(exact)
     quantize_tables(smaller)
@@ -64,6 +66,8 @@ def write_graphs(source: TorchPredictor, validation: Validation | None, staging:
         int8 = save_draft(backend.quantize(save_beside(smaller, exact), model, sample), drafts)
     if validation is not None:
         int8, record["validation"] = _validated(exact, int8, validation, model)
+    elif task.is_one_class_for_a_text:
+        int8 = _unspoilt(exact, int8, source)
     publish_graph(fp32, staging / FP32_FILE)
     publish_graph(int8, staging / INT8_FILE)
     return record
@@ -73,7 +77,8 @@ def _validated(exact: Path, int8: Path, validation: Validation, model: Any) -> t
     """The fastest graph that loses little enough. The decoder gets its thresholds on the way."""
     expected = validation.outputs(exact)
     validation.judge(exact).calibrate(expected, validation.examples.gold)
-    if is_convolutional(ir.load(exact)):
+    # Ranges are measured on single rows, so those of a text's mask would leave no room for padding.
+    if validation.task.main_input != "input_ids" and is_convolutional(ir.load(exact)):
         with converting(model):
             whole = calibrated(exact, validation.feeds(ROWS_CALIBRATED))
         if validation.allows(lost := validation.points_lost(expected, whole)):
@@ -81,12 +86,19 @@ def _validated(exact: Path, int8: Path, validation: Validation, model: Any) -> t
     return spare_sensitive_operators(exact, int8, validation, expected)
 
 
+def _unspoilt(exact: Path, int8: Path, source: TorchPredictor) -> Path:
+    """The built-in texts are too few to measure a loss, but enough to show a model that int8 ruins."""
+    texts = source.decoder.samples()
+    built_in = Validation(source.task, source.decoder, Examples(texts, [None] * len(texts)))
+    return spare_sensitive_operators(exact, int8, built_in, built_in.outputs(exact))[0]
+
+
 @contextmanager
 def converting(model: Any) -> Iterator[None]:
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
-    except (RuntimeError, ValueError, KeyError) as error:
+    except Exception as error:  # a trace can fail in any way that the model's code can
         raise DistillError(
             f"The exporter cannot convert a {type(model).__name__}: {first_line(error)} "
             "The other stack may support it; see docs/serving.md."

@@ -25,6 +25,18 @@ def reference_feeds(source: TorchPredictor) -> list[dict[str, Any]]:
     ]
 
 
+def minds_padding(source: TorchPredictor) -> bool:
+    """Whether a row's outputs change in a padded batch, as where a model takes no mask or is padded on the left."""
+    inputs, limit = source.task.checked_batches(source.decoder)[0], source.decoder.settings.get("max_length")
+
+    def outputs(batch: Sequence[Any]) -> Array:
+        feed = source.task.processed(source.processor, batch, limit)
+        return _real(source.on_batch(feed), feed)
+
+    alone = np.concatenate([outputs([each]) for each in inputs])
+    return not agree(np.sort(outputs(inputs)), np.sort(alone))  # several outputs come in another order
+
+
 def verify(folder: Path, source: TorchPredictor) -> None:
     try:
         fp32, int8 = Predictor(folder, quantized=False), Predictor(folder)

@@ -6,7 +6,7 @@ PADDING_SHARE, PADDING_TOKENS = 0.05, 32
 """The padding that a batch may hold. Below this, one more call would cost more than the padding does."""
 
 
-def length_batches(lengths: Sequence[int], most_rows: int, most_tokens: int) -> list[list[int]]:
+def length_batches(lengths: Sequence[int], most_rows: int, most_tokens: int, pads: bool = True) -> list[list[int]]:
     """Positions in `lengths`, longest first. A text that is longer than `most_tokens` has a batch to itself."""
     batches: list[list[int]] = []
     longest = real = 0
@@ -14,7 +14,8 @@ def length_batches(lengths: Sequence[int], most_rows: int, most_tokens: int) -> 
         length = lengths[index]
         rows = len(batches[-1]) + 1 if batches else most_rows + 1
         padded = rows * longest
-        if rows > most_rows or padded > most_tokens or padded - real - length > PADDING_TOKENS + PADDING_SHARE * real:
+        allowed = PADDING_TOKENS + PADDING_SHARE * real if pads else 0
+        if rows > most_rows or padded > most_tokens or padded - real - length > allowed:
             batches.append([])
             longest, real = length, 0
         batches[-1].append(index)

@@ -44,17 +44,18 @@ class Model(ABC):
     def _run_rows(self, rows: Sequence[Any], batch_size: int) -> list[Array]:
         feeder = self.decoder.feeder
         sizes = list(map(feeder.size, rows))
-        batches = length_batches(sizes, batch_size, self.tokens_in_a_batch)
+        pads = not self.decoder.settings.get("minds_padding")
+        batches = length_batches(sizes, batch_size, self.tokens_in_a_batch, pads)
         results: list[Any] = [None] * len(rows)
-        ran = self.run(batches, lambda batch: feeder.feed([rows[index] for index in batch]), sum(sizes))
+        ran = self.run(batches, lambda batch: feeder.feed([rows[index] for index in batch]), sizes)
         for batch, outputs in zip(batches, ran):
             for index, result in zip(batch, self.decoder.by_row(outputs, [rows[index] for index in batch])):
                 results[index] = result
         return results
 
     @abstractmethod
-    def run(self, batches: Sequence[Any], feed: Feed, tokens: int) -> list[Sequence[Array]]:
-        """For each batch, the decoder's outputs. `tokens` is the size of them all."""
+    def run(self, batches: Sequence[Any], feed: Feed, sizes: Sequence[int]) -> list[Sequence[Array]]:
+        """For each batch, the decoder's outputs. A batch holds positions in `sizes`, the rows' counts of tokens."""
 
 
 class OnnxModel(Model):
@@ -63,5 +64,5 @@ class OnnxModel(Model):
         self.runner = Runner(path, provider, threads, decoder.on_session)
         self.session, self.tokens_in_a_batch = self.runner.session, self.runner.tokens_in_a_batch
 
-    def run(self, batches: Sequence[Any], feed: Feed, tokens: int) -> list[Sequence[Array]]:
-        return self.runner.run(batches, feed, tokens)
+    def run(self, batches: Sequence[Any], feed: Feed, sizes: Sequence[int]) -> list[Sequence[Array]]:
+        return self.runner.run(batches, feed, sizes)

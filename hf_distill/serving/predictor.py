@@ -1,6 +1,8 @@
 """An input in, an answer out, on ONNX Runtime."""
 
 import os
+import sys
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,9 @@ from hf_distill.serving.manifest import (
 )
 from hf_distill.serving.model import OnnxModel
 from hf_distill.serving.providers import CPU, check_no_fallback, installed_provider
+
+PARTS_IN_MEMORY = 4
+"""A larger part has more texts of each length, and keeps more cores busy."""
 
 
 class Predictor(OnnxModel):
@@ -71,10 +76,15 @@ class Predictor(OnnxModel):
         if hasattr(inputs, "columns"):  # iterating over a data frame gives its columns' names
             raise DistillError("The inputs are a whole table. Give one of its columns, or a list of pairs or dicts.")
         decoder, alone = self.decoder, self.decoder.is_one_input(inputs)
-        accepted = list(map(decoder.accept, [inputs] if alone else inputs))
-        if not accepted:
-            return []
-        answers = decoder.respond(accepted, self._in_batches(batch_size), top_k, **options)
+        if unknown := options.keys() - {*decoder.options}:
+            known = ", ".join([*decoder.options, "top_k"])
+            raise DistillError(f"There is no option {min(unknown)!r}. Use {known} or batch_size.")
+        run, inputs = self._in_batches(batch_size), [inputs] if alone else inputs
+        # In parts, so that only the answers grow with the call. A sampled text depends on its place in the whole.
+        size = sys.maxsize if decoder.generates else PARTS_IN_MEMORY * decoder.inputs_at_a_time
+        accepted = map(decoder.accept, inputs)
+        parts = [decoder.respond(part, run, top_k, **options) for part in iter(lambda: [*islice(accepted, size)], [])]
+        answers = decoder.joined(parts) if parts else []
         return decoder.alone(answers, top_k) if alone else answers
 
 

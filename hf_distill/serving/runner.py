@@ -15,6 +15,8 @@ TOKENS_ON_A_CPU, TOKENS_ON_A_GPU = 512, 16384
 """In one batch. A CPU is at its best while the activations stay in its caches."""
 TOKENS_FOR_EACH_WORKER = 1024
 """With less work than this, some workers would stand idle while the others finish."""
+LONGEST_SIDE_BY_SIDE = 2048
+"""A row's attention grows with the square of its tokens, and takes gigabytes on each core past this many."""
 
 
 class Runner:
@@ -26,18 +28,21 @@ class Runner:
         self.workers = (threads or _cores()) if provider == CPU else 1
         self.tokens_in_a_batch = TOKENS_ON_A_CPU if provider == CPU else TOKENS_ON_A_GPU
 
-    def run(self, batches: Sequence[Any], feed: Callable[[Any], Mapping[str, Any]], tokens: int) -> list[Any]:
-        """The outputs of each batch. `tokens` is the size of them all."""
+    def run(self, batches: Sequence[Any], feed: Callable[[Any], Mapping[str, Any]], sizes: Sequence[int]) -> list[Any]:
+        """The outputs of each batch. The longest come first, and each holds positions in `sizes`."""
 
         def on(session: Any) -> Callable[[Any], Any]:
             return lambda batch: self.run_batch(session, feed(batch))
 
-        in_bulk = 1 < self.workers <= min(len(batches), tokens // TOKENS_FOR_EACH_WORKER)
+        long = sum(sizes[batch[0]] > LONGEST_SIDE_BY_SIDE for batch in batches)
+        first, rest = list(map(on(self.session), batches[:long])), batches[long:]
+        tokens = sum(size for size in sizes if size <= LONGEST_SIDE_BY_SIDE)
+        in_bulk = 1 < self.workers <= min(len(rest), tokens // TOKENS_FOR_EACH_WORKER)
         if in_bulk and self._single_threaded is not None:
             # A pool refuses work once the main thread has ended, though a server's threads may go on.
             with suppress(RuntimeError), ThreadPoolExecutor(self.workers) as pool:
-                return list(pool.map(on(self._single_threaded), batches))
-        return list(map(on(self.session), batches))
+                return first + list(pool.map(on(self._single_threaded), rest))
+        return first + list(map(on(self.session), rest))
 
     @cached_property
     def _single_threaded(self) -> Any:

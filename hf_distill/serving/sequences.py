@@ -57,11 +57,13 @@ class Sequences(Tokens):
         super().__init__(definition, settings)
         self.vocabulary, self.stop_ids = Vocabulary(definition), settings["stop_ids"]
         self._first_ids = commonprefix([self.vocabulary.ids(text) for text in ("", "a")])  # noqa: RUF071
+        self._adds_a_stop = any(token in self.stop_ids for token in self.vocabulary.ids("a")[-1:])
 
     def prompt(self, exchange: Exchange) -> Ids:
         if exchange.is_chat:
             return self.vocabulary.ids(render(self.settings, exchange.opening.messages, True), special=False)
-        return self._opened(exchange.prompt) or self.stop_ids[:1] or [0]
+        ids = self.vocabulary.ids(exchange.prompt)  # an end token that the user typed stays, as between turns
+        return (ids[:-1] if self._adds_a_stop else ids) or self.stop_ids[:1] or [0]
 
     def shortened(self, prompt: Ids, new_tokens: int) -> Ids:
         lead, room = self._lead(prompt), self.max_length - min(new_tokens, self.max_length // 2)
@@ -77,7 +79,9 @@ class Sequences(Tokens):
 
     def spelt(self, prompt: Ids, written: Ids) -> str:
         """After the prompt, since some tokenizers drop the space that a text starts with."""
-        return self.vocabulary.text(prompt + written).removeprefix(self.vocabulary.text(prompt))
+        before, whole = self.vocabulary.text(prompt), self.vocabulary.text(prompt + written)
+        # Bytes that end within a character spoil the bytes before them, which may be the prompt's.
+        return whole.removeprefix(before) if whole.startswith(before) else self.vocabulary.text(written)
 
     def feed(self, rows: Sequence[Line]) -> dict[str, Any]:
         left = rows[0].sampling is not None and self.pads_prompts_on_the_left
@@ -95,7 +99,7 @@ class Sequences(Tokens):
         return list(self._first_ids) if ids[: len(self._first_ids)] == self._first_ids else []
 
     def _opened(self, text: str) -> Ids:
-        """With any token that the tokenizer starts a text with, but not one that it ends it with."""
+        """Without an end token, whether that was typed or the tokenizer adds it."""
         ids = self.vocabulary.ids(text)
         return ids[:-1] if ids[-1:] and ids[-1] in self.stop_ids else ids
 

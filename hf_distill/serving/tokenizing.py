@@ -37,7 +37,10 @@ class Tokens:
         self._encode = tokenizer.encode_batch if whole else tokenizer.encode_batch_fast
 
     def encode(self, texts: Sequence[Text]) -> list[Any]:
-        return self._encode(texts)
+        rows = self._encode(texts)
+        if not all(map(len, rows)):
+            raise DistillError("A text is empty, and this model's tokenizer makes no token of it. Leave it out.")
+        return rows
 
     @cached_property
     def cutting(self) -> Tokens:

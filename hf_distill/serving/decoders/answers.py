@@ -31,6 +31,7 @@ class AnswerDecoder(Decoder):
     output_names = ("start_logits", "end_logits")
     in_windows, tuned = True, ("null_margin",)
     inputs_at_a_time = 512
+    options = ("handle_impossible_answer", "max_answer_len")
 
     def accept(self, value: Any) -> Input:
         return strings(value, ["question", "context"], [2], "a question and its context, as a pair or a dict")

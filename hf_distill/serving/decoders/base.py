@@ -35,6 +35,8 @@ class Decoder(ABC):
     generates: ClassVar[bool] = False
     """Whether an answer is written token by token. Such a decoder has a `write`."""
     inputs_at_a_time: ClassVar[int] = 2048
+    options: ClassVar[tuple[str, ...]] = ()
+    """The keywords of `respond`."""
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: str | None) -> None:
         """`settings` is the `serving` section of `distillation.json`, and `tokenizer` the content of its file."""
@@ -91,6 +93,10 @@ class Decoder(ABC):
     @abstractmethod
     def answers(self, inputs: Sequence[Any], outputs: Any, top_k: TopK) -> Any:
         """What the user gets for each input."""
+
+    def joined(self, parts: Sequence[Any]) -> Any:
+        """The answers to several parts of one call."""
+        return [answer for part in parts for answer in part]
 
     def alone(self, answers: Any, top_k: TopK) -> Any:
         """The answer to an input that came without a list around it, as a pipeline gives it."""

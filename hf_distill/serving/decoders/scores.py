@@ -85,6 +85,9 @@ class VectorDecoder(Decoder):
     def answers(self, inputs: Sequence[Any], outputs: Any, top_k: TopK) -> Any:
         return np.concatenate(outputs)
 
+    def joined(self, parts: Sequence[Any]) -> Any:
+        return np.concatenate(parts)
+
     def columns(self, top_k: int) -> list[str]:
         return ["embedding"]
 

@@ -13,8 +13,6 @@ from hf_distill.serving.decoders.base import Array, Decoder, Run, TopK, strings
 from hf_distill.serving.sequences import Ids, Line, Sampling, Sequences, Translations
 from hf_distill.texts import Input
 
-SAMPLING_OPTIONS = ("max_new_tokens", "temperature", "top_p", "seed")
-
 
 class Written(NamedTuple):
     text: str
@@ -36,6 +34,7 @@ class TextDecoder(Decoder):
     reads, output_names = "exchanges", ("tokens", "losses")
     generates = in_windows = True
     inputs_at_a_time = 256
+    options = ("max_new_tokens", "temperature", "top_p", "seed")
 
     def make_feeder(self, tokenizer: str | None) -> Any:
         return Sequences(str(tokenizer), self.settings)
@@ -73,8 +72,6 @@ class TextDecoder(Decoder):
         return self._written([self.feeder.shortened(each, sampling.max_new_tokens) for each in prompts], sampling, run)
 
     def respond(self, inputs: Sequence[Any], run: Run, top_k: TopK, **options: Any) -> Any:
-        if unknown := options.keys() - {*SAMPLING_OPTIONS}:
-            raise DistillError(f"There is no option {min(unknown)!r}. Use {', '.join(SAMPLING_OPTIONS)} or top_k.")
         sampling = Sampling(top_k=top_k if isinstance(top_k, int) else None, **options)
         prompts, context = list(map(self.feeder.prompt, inputs)), self.settings["context"]
         if not self.settings["start_ids"] and (longest := max(map(len, prompts))) >= context:
