@@ -148,6 +148,8 @@ def test_two_joined_exports_with_an_index_have_one_header(again):
 def test_numbered_labels_are_no_identifiers(name):
     content = f"row_id,text,{name},split\n1,fine,1,train\n2,bad,0,train\n"
     assert read(written("a.csv", content)) == [("fine", "1"), ("bad", "0")]
+    content = f"text,{name},emotion\n" + "fine,1,joy\nbad,0,fear\n" * 2
+    assert read(written("a.csv", content))[:2] == [("fine", "joy"), ("bad", "fear")]
 
 
 def test_pairs_numbers_and_rows_without_text():

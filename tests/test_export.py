@@ -74,6 +74,7 @@ def test_a_classifier_that_int8_would_ruin_is_mended_without_any_data(trained_te
     network = tiny.spoil_for_int8(AutoModelForSequenceClassification.from_pretrained(trained_teacher))
     predictor, unseen = Predictor.from_pretrained(export_onnx(tiny.save(network, "model"))), tiny.reviews(100, seed=5)
     assert sum(predictor(text)[0]["label"] == label for text, label in unseen) >= 95
+    assert len(predictor.settings["validation"]["in_float"]) == 1
 
 
 def operators(path):

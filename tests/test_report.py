@@ -107,7 +107,9 @@ def test_a_timid_teacher_is_blamed_and_its_student_is_not():
     assert re.search(r"is met: \d\d\.\d\d points of accuracy gained", Path("run/report.html").read_text())
 
 
-def test_models_that_we_did_not_train_show_int8_damage_and_are_left_untouched(trained_teacher):
+def test_models_that_we_did_not_train_show_int8_damage_and_are_left_untouched(trained_teacher, monkeypatch):
+    # As if the built-in texts, by which an export mends a model, did not show the damage.
+    monkeypatch.setattr("hf_distill.deploy.validation.Validation.allows", lambda *_: True)
     student = AutoModelForSequenceClassification.from_pretrained(trained_teacher)
     tiny.spoil_for_int8(student)
     before = sorted(tiny.save(student, "student").iterdir())

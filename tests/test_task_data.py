@@ -61,9 +61,10 @@ def test_with_a_pretrained_teacher_the_data_decides_the_task(task, form):
         (["#N/A", *(n % 51 / 10 for n in range(300))], "regression"),
         (sorted(n % 21 / 4 for n in range(2100)), "regression"),
         (sorted(["billing", "billing;bug", "bug"] * 250), "multi-label"),
-        (["billing", "bug"] * 1000 + ["billing;bug"], "text-classification"),
+        (["billing", "bug"] * 100 + ["billing;bug"], "text-classification"),
+        (["E849.0", *(f"{250 + n % 20}.1" for n in range(300))], "text-classification"),
     ],
-    ids=["a spreadsheet's error", "sorted scores", "sorted lists", "one stray list"],
+    ids=["a spreadsheet's error", "sorted scores", "sorted lists", "one stray list", "codes"],
 )
 def test_neither_the_order_of_the_rows_nor_one_cell_decides_the_task(labels, task, tmp_path):
     data = tiny.write_csv("a.csv", [(f"text {number}", label) for number, label in enumerate(labels)])
@@ -75,6 +76,8 @@ def test_no_image_of_a_split_is_passed_over():
     for name in ("train/cat/a.png", "train/cat/b.jfif", "test/cat/c.png", "train/bird/2024/d.png"):
         Path("images", name).parent.mkdir(parents=True, exist_ok=True)
         every_task.picture("bad", 0).save(Path("images", name))
+    Path("images/train/cat/_thumbs").mkdir()
+    Path("images/train/cat/_thumbs/a.png").touch()
     with pytest.raises(DistillError, match="folders of images inside 'bird'"):
         find_tables("images", None, ReadOptions(), "train")
     Path("images/train/bird/2024/d.png").rename("images/train/bird/d.png")

@@ -19,6 +19,7 @@ PAIR_NAMES = (
 )
 IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)|column \d+|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 NUMBERED_LABELS = re.compile(r"(label|class)(id|idx|index)")
+MISSING_NUMBERS = ("na", "nan", "null", "none")
 NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/T]*")
 
 
@@ -71,11 +72,23 @@ def find_label(
     for table in tables:
         others = informative(column for column in table.columns if plain(column) not in map(plain, texts))
         others = [column for column in others if not holds(table, column, is_file)]
+        if fits is None and (numbered := _numbered_labels(table, others)):
+            return numbered
         if fits is not None:
             others = [column for column in others if holds(table, column, fits)]
         if others:
             return first_named(others, names) or _choose_label(table, others, by_name_alone=fits is not None)
     return None
+
+
+def _numbered_labels(table: Table, others: Sequence[str]) -> str | None:
+    """A column such as `label_id`, which is taken for an identifier wherever another could hold the labels."""
+
+    def varies(column: str) -> bool:
+        return len({*map(str, cells(table, column))}) > 1
+
+    found = next((column for column in table.columns if NUMBERED_LABELS.fullmatch(plain(column))), None)
+    return found if found and (not others or (varies(found) and not any(map(varies, others)))) else None
 
 
 def first_named(columns: Iterable[str], names: Sequence[str]) -> str | None:
@@ -102,8 +115,8 @@ def holds_several(table: Table, column: str) -> bool:
 
 
 def has_fractions(table: Table, column: str) -> bool:
-    are_numbers = holds(table, column, lambda cell: as_number(cell) is not None)
-    return are_numbers and any((as_number(cell) or 0) % 1 for cell in cells(table, column))
+    numbers = [as_number(cell) for cell in cells(table, column) if plain(str(cell)) not in MISSING_NUMBERS]
+    return None not in numbers and any(number and number % 1 for number in numbers)
 
 
 def _choose_label(table: Table, others: Sequence[str], by_name_alone: bool) -> str:
@@ -111,7 +124,6 @@ def _choose_label(table: Table, others: Sequence[str], by_name_alone: bool) -> s
     candidates = (
         [column for column in others if plain(column) == "label"]
         or [column for column in others if plain(column) in LABEL_NAMES or column in table.class_names]
-        or [column for column in others if NUMBERED_LABELS.fullmatch(plain(column))]
         or [column for column in others if not by_name_alone and repeats(rows, column)]
     )
     if len(candidates) != 1:
@@ -144,9 +156,7 @@ def plain(name: str) -> str:
 
 
 def informative(columns: Iterable[str]) -> list[str]:
-    return [
-        column for column in columns if not IDENTIFIER.fullmatch(column) or NUMBERED_LABELS.fullmatch(plain(column))
-    ]
+    return [column for column in columns if not IDENTIFIER.fullmatch(column)]
 
 
 def _holds_words(rows: Sequence[Row], column: str) -> bool:

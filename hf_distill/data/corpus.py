@@ -61,7 +61,7 @@ class Corpus:
         if number >= CLASSES:
             raise DistillError(
                 f"The column {listed(self.label_columns)} has more than the limit of {CLASSES:,} different labels. "
-                "Check that --label_column names the classes."
+                "Check that --label_column names the classes. For scores, use --task regression."
             )
         return number
 

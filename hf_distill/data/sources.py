@@ -55,7 +55,16 @@ def _folder(folder: Path, options: ReadOptions, needed: str) -> Found:
     ignored = [path.name for path in files.pop("", [])]
     if not files:
         # Beside other folders of images, one that is named train is a class.
-        files = _folders_of_images(folder, needed)
+        pictured = [path for path in sorted(folder.glob("[!._]*/")) if has_images(path)]
+        if pictured and all(path.name.lower() in SPLIT_NAMES for path in pictured):
+            files = {SPLIT_NAMES[path.name.lower()]: [path] for path in pictured}
+        elif nested := [path.name for path in pictured if any(map(has_images, path.glob("[!._]*/")))]:
+            raise DistillError(
+                f"{str(folder)!r} has folders of images inside {listed(nested)}. Keep one folder for each class, or "
+                "put those in folders named train, validation and test, with no others beside them."
+            )
+        elif has_images(folder):
+            files[needed] = [folder]
     if needed not in files:
         raise DistillError(
             f"The folder {str(folder)!r} has no {needed} file. Name its files train, validation and test, "
@@ -65,25 +74,6 @@ def _folder(folder: Path, options: ReadOptions, needed: str) -> Found:
         if len(paths) > 1 and not all("-of-" in path.stem for path in paths):
             raise DistillError(f"{listed(path.name for path in paths)} could each be the {split} split. Keep one.")
     return {split: [read_table(path, options) for path in paths] for split, paths in files.items()}, ignored
-
-
-def _folders_of_images(folder: Path, needed: str) -> dict[str, list[Path]]:
-    pictured = _pictured(folder)
-    # Beside other folders of images, one that is named train is a class.
-    splits = {SPLIT_NAMES.get(path.name.lower(), ""): path for path in pictured}
-    if not splits or "" in splits:
-        splits = {needed: folder} if has_images(folder) else {}
-    for split in splits.values():
-        if nested := [path.name for path in _pictured(split) if _pictured(path)]:
-            raise DistillError(
-                f"{str(split)!r} has folders of images inside {listed(nested)}. Keep one folder for each class, or "
-                "put those in folders named train, validation and test, with no others beside them."
-            )
-    return {name: [path] for name, path in splits.items()}
-
-
-def _pictured(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.glob("[!._]*/")) if has_images(path)]
 
 
 def _download(name: str, config: str | None) -> Any:

@@ -67,7 +67,8 @@ def write_graphs(source: TorchPredictor, validation: Validation | None, staging:
     if validation is not None:
         int8, record["validation"] = _validated(exact, int8, validation, model)
     elif task.is_one_class_for_a_text:
-        int8 = _unspoilt(exact, int8, source)
+        int8, found = _unspoilt(exact, int8, source)
+        record |= {"validation": found} if found["in_float"] else {}
     publish_graph(fp32, staging / FP32_FILE)
     publish_graph(int8, staging / INT8_FILE)
     return record
@@ -86,11 +87,11 @@ def _validated(exact: Path, int8: Path, validation: Validation, model: Any) -> t
     return spare_sensitive_operators(exact, int8, validation, expected)
 
 
-def _unspoilt(exact: Path, int8: Path, source: TorchPredictor) -> Path:
+def _unspoilt(exact: Path, int8: Path, source: TorchPredictor) -> tuple[Path, dict[str, Any]]:
     """The built-in texts are too few to measure a loss, but enough to show a model that int8 ruins."""
     texts = source.decoder.samples()
     built_in = Validation(source.task, source.decoder, Examples(texts, [None] * len(texts)))
-    return spare_sensitive_operators(exact, int8, built_in, built_in.outputs(exact))[0]
+    return spare_sensitive_operators(exact, int8, built_in, built_in.outputs(exact))
 
 
 @contextmanager

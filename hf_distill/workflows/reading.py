@@ -13,7 +13,7 @@ from hf_distill.data.corpus import NO_LABEL_COLUMN, Corpus, Named, in_order, rea
 from hf_distill.data.rows import Rows
 from hf_distill.data.soft_labels import COLUMN, SoftLabels, soft_classes
 from hf_distill.data.sources import find_tables
-from hf_distill.data.table import ROWS_INSPECTED, ReadOptions, Table
+from hf_distill.data.table import ReadOptions, Table
 from hf_distill.data.token_labels import is_cell
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import ANY, Head
@@ -21,6 +21,9 @@ from hf_distill.ngrams import NGRAMS
 from hf_distill.tasks import task_for_data, task_named, task_of
 from hf_distill.tasks.base import Task
 from hf_distill.workflows.settings import JobSettings
+
+SHOWN_BY_A_FAIR_START = 0.9
+"""The share of all rows whose label is among those of the first rows."""
 
 
 def read_data(
@@ -71,8 +74,10 @@ def _task_for_all_rows(head: Head, start: Table, named: Named, corpus: Corpus) -
     labels = sorted(corpus.label_counts().items())
     if not labels or corpus.class_names or (column := corpus.label_columns[0]) not in start.columns:
         return None
-    if len(rows := start.peek()) < ROWS_INSPECTED:  # it has shown them all
+    shown = {*map(str, cells(start, column))}
+    if sum(count for label, count in labels if label in shown) > SHOWN_BY_A_FAIR_START * corpus.label_counts().total():
         return None
+    rows = start.peek()
     spellings, counts = zip(*labels)
     drawn = random.Random(0).choices(spellings, counts, k=len(rows))
     fair = replace(start, rows=({**row, column: label} for row, label in zip(rows, drawn)))

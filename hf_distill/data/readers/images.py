@@ -1,6 +1,6 @@
 """A folder of images. Each is labelled with the name of its subfolder, if it is in one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hf_distill.data.table import Table
@@ -21,7 +21,7 @@ SUFFIXES = (
     ".ppm",
     ".pgm",
 )
-"""Pillow opens HEIC only with a plugin. Without that an error is better than a class that vanishes."""
+"""Pillow cannot open HEIC, and its error is better than a class that vanishes."""
 
 
 def has_images(folder: Path) -> bool:
@@ -29,6 +29,11 @@ def has_images(folder: Path) -> bool:
 
 
 def read_images(folder: Path) -> Table:
+    deeper = (path for path in _images(folder, ["*/*/**/*"]) if not any(part[0] == "_" for part in path.parent.parts))
+    if nested := next(deeper, None):
+        raise DistillError(
+            f"{str(folder)!r} has folders of images inside {nested.parts[0]!r}. Keep one folder for each class."
+        )
     paths = sorted(_images(folder))
     if not paths:
         raise DistillError(f"The folder {str(folder)!r} has no images. Give a file, or a folder of images.")
@@ -36,7 +41,7 @@ def read_images(folder: Path) -> Table:
     return Table(folder.name, ["image", "label"], rows, folder=folder)
 
 
-def _images(folder: Path) -> Iterator[Path]:
+def _images(folder: Path, patterns: Sequence[str] = ("*", "*/*")) -> Iterator[Path]:
     """Without the hidden files and folders that systems and notebooks leave."""
-    paths = (path.relative_to(folder) for path in folder.glob("**/*", recurse_symlinks=True))
+    paths = (path.relative_to(folder) for pattern in patterns for path in folder.glob(pattern))
     return (path for path in paths if path.suffix.lower() in SUFFIXES and not any(p[0] == "." for p in path.parts))
