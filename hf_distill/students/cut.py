@@ -29,6 +29,7 @@ def make_student(
     intermediate_size: int | None = None,
     sample: Mapping[str, Any] | None = None,
     dropout: float | None = None,
+    first_layers: bool = False,
 ) -> Any:
     """A smaller copy of the teacher, of the same stock architecture and in fp32. The teacher is left as it is.
 
@@ -42,12 +43,13 @@ def make_student(
         intermediate_size: The feed-forward layer's width. Default: in the teacher's ratio to the width.
         sample: A padded batch of some hundred typical texts, by which the projection is chosen. Default: random tokens.
         dropout: Replaces every dropout rate of the teacher's config.
+        first_layers: Keep the first `num_layers`, and do not spread them.
     """
     task = task_of([Head.of(teacher)], role="teacher")
     model = task.load(teacher)
     num_layers = depth(model) if num_layers is None else num_layers
     check_depth(num_layers, model, num_encoder_layers)
-    kept, of_encoder = _spread(num_layers, _layer_kinds(model)), None
+    kept, of_encoder = list(range(num_layers)) if first_layers else _spread(num_layers, _layer_kinds(model)), None
     if model.config.is_encoder_decoder:
         layers = model.config.num_hidden_layers
         of_encoder = _spread(num_encoder_layers or layers, [None] * layers)

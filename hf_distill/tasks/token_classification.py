@@ -39,7 +39,7 @@ TYPE_KEYS = ("label", "entity_group", "type", "entity", "tag")
 class TokenClassification(Task):
     name = pipeline_tag = exported_as = "token-classification"
     model_class, head = AutoModelForTokenClassification, "TokenClassification"
-    has_classes = takes_class_weights = outputs_by_token = True
+    has_classes = takes_class_weights = outputs_by_token = new_head_reads_first_layers = True
     soft_unit = "token"
     main_metric, metrics = "f1", ("f1", "precision", "recall")
     edits = ("case",)

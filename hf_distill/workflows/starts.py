@@ -91,6 +91,7 @@ def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:
         intermediate_size=shape.feed_forward,
         sample=sample,
         dropout=run.settings.student_dropout,
+        first_layers=job.task.new_head_reads_first_layers and not source.trained,
     )
     if job.task.has_classes:
         model.config.update(label_maps(job.classes.names))

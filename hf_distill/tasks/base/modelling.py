@@ -45,6 +45,8 @@ class Modelled(ABC):
     """If so, a bag of n-grams can be its student, and an NLI model its teacher."""
     generates: ClassVar[bool] = False
     """If so, it is a `Generating`."""
+    new_head_reads_first_layers: ClassVar[bool] = False
+    """Whether a pretrained model that is cut for this task does best with its first layers, and not a spread."""
     fixed_outputs: ClassVar[tuple[str, ...]] = ()
     """The outputs of a new head, where the data does not decide them."""
     usual_length: ClassVar[int | None] = None
