@@ -3,7 +3,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from hf_distill import DistillError, make_student
-from tests import tiny
+from hf_distill.workflows.preparation import prepared
+from hf_distill.workflows.starts import build_student
+from tests import every_task, tiny
 
 
 def layers(model):
@@ -55,6 +57,23 @@ def test_the_kept_layers_are_spread_evenly_and_keep_their_kind(architecture, dep
     for number, layer in enumerate(layers(teacher)):
         torch.nn.init.constant_([*layer.parameters()][-1], number)
     assert [[*layer.parameters()][-1].mean() for layer in layers(make_student(teacher, len(expected)))] == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "has_head", "expected"),
+    [
+        ("token-classification", False, [0, 1]),
+        ("token-classification", True, [0, 3]),
+        ("text-classification", False, [0, 3]),
+    ],
+)
+def test_only_a_tagger_with_a_new_head_keeps_its_first_layers(task, has_head, expected):
+    source = every_task.model(task, layers=4)
+    for number, layer in enumerate(layers(source)):
+        torch.nn.init.constant_([*layer.parameters()][-1], number)
+    given = {"student": str(tiny.save(source if has_head else source.base_model, "start")), "student_layers": 2}
+    with prepared(given | {"data": every_task.write(task), "task": task, "output_dir": "run"}) as (run, job):
+        assert [[*layer.parameters()][-1].mean() for layer in layers(build_student(run, job).model)] == expected
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
