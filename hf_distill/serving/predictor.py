@@ -1,8 +1,7 @@
 """An input in, an answer out, on ONNX Runtime."""
 
 import os
-import sys
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +78,12 @@ class Predictor(OnnxModel):
         if unknown := options.keys() - {*decoder.options}:
             known = ", ".join([*decoder.options, "top_k"])
             raise DistillError(f"There is no option {min(unknown)!r}. Use {known} or batch_size.")
-        run, inputs = self._in_batches(batch_size), [inputs] if alone else inputs
+        run, accepted = self._in_batches(batch_size), map(decoder.accept, [inputs] if alone else inputs)
         # In parts, so that only the answers grow with the call. A sampled text depends on its place in the whole.
-        size = sys.maxsize if decoder.generates else PARTS_IN_MEMORY * decoder.inputs_at_a_time
-        accepted = map(decoder.accept, inputs)
-        parts = [decoder.respond(part, run, top_k, **options) for part in iter(lambda: [*islice(accepted, size)], [])]
-        answers = decoder.joined(parts) if parts else []
+        size = PARTS_IN_MEMORY * decoder.inputs_at_a_time
+        parts = [tuple(accepted)] if decoder.generates else batched(accepted, size)
+        answered = [decoder.respond(list(part), run, top_k, **options) for part in parts if part]
+        answers = decoder.joined(answered) if answered else []
         return decoder.alone(answers, top_k) if alone else answers
 
 

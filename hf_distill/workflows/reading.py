@@ -71,15 +71,13 @@ def read_data(
 
 def _task_for_all_rows(head: Head, start: Table, named: Named, corpus: Corpus) -> Task | None:
     """Tables are told by their `start`, and that of a sorted file shows few of its labels. So it gets a fair draw."""
-    labels = sorted(corpus.label_counts().items())
-    if not labels or corpus.class_names or (column := corpus.label_columns[0]) not in start.columns:
+    counts = corpus.label_counts()
+    if not counts or corpus.class_names or (column := corpus.label_columns[0]) not in start.columns:
         return None
-    shown = {*map(str, cells(start, column))}
-    if sum(count for label, count in labels if label in shown) > SHOWN_BY_A_FAIR_START * corpus.label_counts().total():
+    if sum(counts[label] for label in {*map(str, cells(start, column))}) > SHOWN_BY_A_FAIR_START * counts.total():
         return None
-    rows = start.peek()
-    spellings, counts = zip(*labels)
-    drawn = random.Random(0).choices(spellings, counts, k=len(rows))
+    rows, labels = start.peek(), sorted(counts)
+    drawn = random.Random(0).choices(labels, [counts[label] for label in labels], k=len(rows))
     fair = replace(start, rows=({**row, column: label} for row, label in zip(rows, drawn)))
     return task_for_data(head, [fair], named)
 
