@@ -245,6 +245,11 @@ def test_timing_leaves_the_warm_up_out(monkeypatch):
     assert (measured.p50_ms, measured.p95_ms, measured.texts_per_second) == pytest.approx((2, 4.7, 1500))
 
 
+def test_the_work_that_a_report_times_is_a_whole_call(exported):
+    predictor = Predictor(exported)
+    assert predictor.timed(["a film"]) == predictor(["a film"])
+
+
 def test_a_table_or_a_file_is_not_taken_for_texts(exported):
     with pytest.raises(DistillError, match="a whole table"):
         Predictor(exported)(pd.DataFrame({"id": [1], "text": ["a film"]}))

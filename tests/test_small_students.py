@@ -186,6 +186,17 @@ def test_the_fit_equals_logistic_regression(monkeypatch):
     assert np.allclose(student(**batch()).logits.softmax(1).detach(), reference.predict_proba(features), atol=2e-3)
 
 
+@pytest.mark.parametrize(("right", "sure"), [(800, 0.8), (1000, 0.999)])
+def test_calibrated_ngrams_are_as_sure_as_they_are_right(right, sure):
+    student = linear.ngram_student(["no", "yes"], rows=10)
+    student.bias.data, student.table.weight.data[:, 1] = torch.tensor([0, 0.1]), 0.1
+    one_token = torch.tensor([[7]])  # which has two rows of the table
+
+    linear.calibrate_ngrams(student, [np.float32([0, 0.3])] * 1000, [1] * right + [0] * (1000 - right))
+
+    assert sure - 0.01 < student(one_token).logits.softmax(1)[0, 1] < min(sure + 0.01, 0.9998)
+
+
 @pytest.mark.parametrize(
     ("text", "model"),
     [

@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch.nn.functional import cross_entropy
 
 from hf_distill.data.rows import ROWS_AT_A_TIME, Rows
 from hf_distill.deploy.export import export_onnx
 from hf_distill.inference import TorchPredictor
 from hf_distill.judging import Judge
 from hf_distill.report.contenders import Contender, as_served
-from hf_distill.students.linear import MOST_CHARACTERS, MOST_ROWS, fit_ngrams, ngram_student
+from hf_distill.students.linear import MOST_CHARACTERS, MOST_ROWS, calibrate_ngrams, fit_ngrams, ngram_student
 
 ROWS_VALIDATED, CHARACTERS_VALIDATED = 5000, 1_000_000
 
@@ -30,12 +32,9 @@ def ngram_rival(
     batches = (
         predictor.tensors(task.processed(tokenizer, each.inputs(), limit)) for each in rows.chunks(ROWS_AT_A_TIME)
     )
-    fit_ngrams(
-        model,
-        batches,
-        lambda logits: torch.nn.functional.cross_entropy(logits, labels),
-        lambda: Judge(task, predictor, classes, ROWS_AT_A_TIME).main_score(scored),
-    )
+    judge = Judge(task, predictor, classes, ROWS_AT_A_TIME)
+    fit_ngrams(model, batches, partial(cross_entropy, target=labels), lambda: judge.main_score(scored))
+    calibrate_ngrams(model, judge.outputs(scored.inputs(), scored.gold()), scored.gold())
     for part in (model, tokenizer):
         part.save_pretrained(folder)
     return as_served(

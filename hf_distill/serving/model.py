@@ -14,7 +14,7 @@ from hf_distill.serving.runner import Runner
 from hf_distill.serving.sequences import Sampling
 from hf_distill.serving.timing import TIMED_TOKENS
 
-type Feed = Callable[[list[int]], Mapping[str, Array]]
+type Feed = Callable[[Any], Mapping[str, Array]]
 
 
 class Model(ABC):
@@ -31,10 +31,10 @@ class Model(ABC):
         return decoder.write(inputs, sampling, self._in_batches(batch_size))
 
     def timed(self, inputs: Sequence[Any], batch_size: int = 32, new_tokens: int = TIMED_TOKENS) -> Any:
-        """The work that its latency stands for."""
+        """The work that its latency stands for: from the inputs to their answers."""
         if self.decoder.generates:
             return self.write(inputs, Sampling(new_tokens, never_stops=True), batch_size)
-        return self.outputs(inputs, batch_size)
+        return self.decoder.answers(inputs, self.outputs(inputs, batch_size), "best")
 
     def _in_batches(self, batch_size: int) -> Run:
         if batch_size < 1:
@@ -44,6 +44,8 @@ class Model(ABC):
     def _run_rows(self, rows: Sequence[Any], batch_size: int) -> list[Array]:
         feeder = self.decoder.feeder
         sizes = list(map(feeder.size, rows))
+        if len(rows) == 1:  # planning its batch would take a tenth of a small model's time
+            return list(self.decoder.by_row(self.run([rows], feeder.feed, sizes)[0], rows))
         pads = not self.decoder.settings.get("minds_padding")
         batches = length_batches(sizes, batch_size, self.tokens_in_a_batch, pads)
         results: list[Any] = [None] * len(rows)

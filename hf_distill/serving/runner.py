@@ -30,6 +30,8 @@ class Runner:
 
     def run(self, batches: Sequence[Any], feed: Callable[[Any], Mapping[str, Any]], sizes: Sequence[int]) -> list[Any]:
         """The outputs of each batch. The longest come first, and each holds positions in `sizes`."""
+        if len(batches) == 1:
+            return [self.run_batch(self.session, feed(batches[0]))]
 
         def on(session: Any) -> Callable[[Any], Any]:
             return lambda batch: self.run_batch(session, feed(batch))

@@ -3,7 +3,9 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,6 +23,7 @@ PAIR_WEIGHTS = (0.4, 1.0)
 PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 """On the squared weights, against the loss summed over the rows. Each fit starts from the one before."""
 STEPS_FOR_EACH_PENALTY = 20
+SCALES = torch.logspace(-2, 5, 57, base=2)
 
 type Loss = Callable[[Tensor], Tensor]
 """From the logits of all rows to the mean loss."""
@@ -60,6 +63,20 @@ def fit_ngrams(
             if max(scores[-2:]) < max(scores):
                 break
     student.load_state_dict(kept)
+
+
+def calibrate_ngrams(student: NgramsForSequenceClassification, logits: Sequence[Any], labels: Sequence[int]) -> None:
+    """Scale its logits to suit held-out rows (Guo et al. 2017, arXiv:1706.04599), which changes no class.
+
+    The most accurate penalty leaves it far less sure than it is right.
+    """
+    if not len(labels):
+        return
+    scores, gold = torch.from_numpy(np.array(logits)), torch.tensor(labels)
+    doubt = 1 / (len(gold) + 1)  # or rows that are all answered rightly would make it certain
+    scale = min(SCALES, key=lambda each: functional.cross_entropy(scores * each, gold, label_smoothing=doubt).item())
+    for weights in student.parameters():
+        weights.data *= scale
 
 
 class _Counts:

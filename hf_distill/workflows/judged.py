@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from hf_distill.data.rows import Rows
 from hf_distill.judging import Judge
 from hf_distill.losses import OUTPUT_LOSSES
-from hf_distill.students.linear import fit_ngrams
+from hf_distill.students.linear import calibrate_ngrams, fit_ngrams
 from hf_distill.trainer import DistillationTrainer
 from hf_distill.training.prefill import in_large_batches
 
@@ -64,4 +64,6 @@ class NgramTrainer(JudgedTrainer):
                 total = total + weight * self.task.soft_loss(term, {"logits": logits}, teacher, gold, **known).mean()
             return total
 
-        fit_ngrams(self.model.cpu(), batches, loss, lambda: self.judge.main_score(self.validation))
+        rows = self.validation
+        fit_ngrams(self.model.cpu(), batches, loss, lambda: self.judge.main_score(rows))
+        calibrate_ngrams(self.model, self.judge.outputs(rows.inputs(), rows.gold()), rows.gold())

@@ -25,11 +25,10 @@ class ClassDecoder(Decoder):
         return [classes[0] for classes in ranked] if top_k == "best" else ranked
 
     def rank(self, logits: Array, top_k: int | None) -> list[list[Prediction]]:
-        order = np.argsort(-logits, axis=-1, kind="stable")[:, :top_k]
-        scores = np.take_along_axis(self.probabilities(logits), order, axis=-1)
+        order = logits.argmax(-1, keepdims=True) if top_k == 1 else np.argsort(-logits, kind="stable")[:, :top_k]
         return [
-            [{"label": self.labels[index], "score": score} for index, score in zip(indices, best)]
-            for indices, best in zip(order.tolist(), scores.tolist())
+            [{"label": self.labels[index], "score": scores.item(index)} for index in indices]
+            for indices, scores in zip(order.tolist(), self.probabilities(logits))
         ]
 
     def alone(self, answers: Any, top_k: TopK) -> Any:

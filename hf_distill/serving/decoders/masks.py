@@ -36,15 +36,19 @@ class MaskDecoder(Decoder):
     def by_row(self, outputs: Sequence[Array], rows: Sequence[Any]) -> Iterable[Array]:
         return np.split(outputs[0], np.cumsum([row.ids.count(self.mask_id) for row in rows])[:-1])
 
+    def respond(self, inputs: Sequence[Any], run: Run, top_k: TopK, **options: Any) -> Any:
+        outputs = self.outputs(inputs, run)
+        if cut := [text for text, logits in zip(inputs, outputs) if len(logits) < text.count(self.mask)]:
+            raise DistillError(
+                f"The text {cut[0][:60]!r} has a {self.mask} past the {self.feeder.max_length} tokens that the model "
+                "reads. Shorten it."
+            )
+        return self.answers(inputs, outputs, top_k)
+
     def answers(self, inputs: Sequence[Any], outputs: Any, top_k: TopK) -> Any:
         """As in a pipeline, a text with several masks has a list with an answer for each."""
         answers = []
-        for text, logits in zip(inputs, outputs):
-            if len(logits) < text.count(self.mask):
-                raise DistillError(
-                    f"The text {text[:60]!r} has a {self.mask} past the {self.feeder.max_length} tokens that the model "
-                    "reads. Shorten it."
-                )
+        for logits in outputs:
             ranked = [self._ranked(scores, 1 if top_k == "best" else top_k) for scores in softmax(logits)]
             found = [tokens[0] for tokens in ranked] if top_k == "best" else ranked
             answers.append(found[0] if len(found) == 1 else found)
