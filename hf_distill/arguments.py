@@ -20,6 +20,11 @@ def option(default: Any, description: str, **parser_options: Any) -> Any:
     return field(default=default, metadata={"help": description, **parser_options})
 
 
+def check_teacher_dtype(name: str | None) -> None:
+    if name not in (None, "bf16", "fp16"):
+        raise DistillError(f"teacher_dtype is {name!r}. Use 'bf16' or 'fp16'.")
+
+
 @dataclass
 class DistillationArguments(TrainingArguments):
     """`TrainingArguments` and the settings of `alpha * soft + (1 - alpha) * hard + hidden_weight * hidden`."""
@@ -113,8 +118,7 @@ class DistillationArguments(TrainingArguments):
         Sampling(self.max_new_tokens, self.sampling_temperature or 0)
 
     def _check_placing(self) -> None:
-        if self.teacher_dtype not in (None, "bf16", "fp16"):
-            raise DistillError(f"teacher_dtype is {self.teacher_dtype!r}. Use 'bf16' or 'fp16'.")
+        check_teacher_dtype(self.teacher_dtype)
         if self.teacher_ema and (self.teacher_dtype or self.teacher_device):
             raise DistillError("A moving average stays beside the student. Drop teacher_dtype and teacher_device.")
         if self.teacher_device == SHARDED and self.teacher_cache == "on":

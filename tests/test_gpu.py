@@ -3,6 +3,7 @@
 import pytest
 
 from hf_distill import distill
+from hf_distill.inference import TorchPredictor
 from tests import every_task, tiny
 
 pytestmark = tiny.NEEDS_A_GPU
@@ -21,6 +22,19 @@ def test_a_teacher_on_the_cpu_teaches_as_one_beside_the_student(task):
     beside, apart = (every_task.trained(task, use_cpu=False, teacher_device=at, **TWO_EPOCHS) for at in (None, "cpu"))
     assert (beside.teacher_model.device.type, apart.teacher_model.device.type) == ("cuda", "cpu")
     assert tiny.distance(beside, apart) < 1e-3
+
+
+def test_a_run_keeps_a_teacher_that_is_placed_on_the_cpu_there(trained_teacher, monkeypatch):
+    on_batch, seen = TorchPredictor.on_batch, set()
+
+    def watched(self, feed):
+        seen.add((self.model.config.num_hidden_layers > 1, self.model.device.type))
+        return on_batch(self, feed)
+
+    monkeypatch.setattr(TorchPredictor, "on_batch", watched)
+    data = tiny.write_csv("reviews.csv", tiny.reviews(200))
+    distill(trained_teacher, None, data, "run", student_layers=1, teacher_device="cpu", max_steps=2)
+    assert seen == {(True, "cpu"), (False, "cpu"), (False, "cuda")}
 
 
 def test_a_bag_of_ngrams_learns_from_texts_without_labels(trained_teacher):

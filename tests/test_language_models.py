@@ -213,17 +213,17 @@ def test_a_teacher_with_another_tokenizer_teaches_by_its_text_and_says_so(capsys
     assert "another tokenizer" in Path("student/README.md").read_text()
 
 
-def labelled(architecture="llama", rows=None):
+def labelled(architecture="llama", rows=None, flags=()):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows or writers.pairs()))
     teacher = writers.save(writers.teacher(architecture), "teacher")
-    main(["label", "--teacher", str(teacher), "--data", "rows.jsonl", "--output", "labelled.jsonl"])
+    main(["label", "--teacher", str(teacher), "--data", "rows.jsonl", "--output", "labelled.jsonl", *flags])
     return [json.loads(line) for line in Path("labelled.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "t5"])
-def test_stored_top_tokens_give_the_loss_with_the_rest_as_one_outcome(architecture, monkeypatch):
+@pytest.mark.parametrize(("architecture", "flags"), [("llama", []), ("t5", []), ("llama", ["--teacher_dtype", "fp16"])])
+def test_stored_top_tokens_give_the_loss_with_the_rest_as_one_outcome(architecture, flags, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp32")
-    rows = labelled(architecture)
+    rows = labelled(architecture, flags=flags)
     monkeypatch.delenv("ACCELERATE_MIXED_PRECISION")
     trainer = writers.trainer(
         architecture, rows, teacher_model=None, soft_label_column="soft_labels", alpha=1, temperature=1

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import openpyxl
 import pytest
 import torch
 from transformers import pipeline
@@ -81,6 +82,18 @@ def test_added_texts_have_no_gold_label_and_none_is_held_out(trained_teacher, da
     assert not held_out & {text.lower().strip() for text, _ in found}
 
 
+@pytest.mark.parametrize("sheets", [{"old": 220, "new": 300}, {"the only one": 300}])
+def test_a_sheets_name_applies_to_added_texts_where_they_need_one(trained_teacher, data, sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for name, start in sheets.items():
+        sheet = book.create_sheet(name)
+        for text in ["text", *(text for text, _ in ROWS[start : start + 20])]:
+            sheet.append([text])
+    book.save("more.xlsx")
+    found = lessons(teacher=trained_teacher, data=data, unlabeled_data="more.xlsx", sheet="new", augment=0)
+    assert found[120:] == [(text, None) for text, _ in ROWS[300:320]]
+
+
 def test_classes_get_variants_unless_the_user_sets_the_epochs(trained_teacher, data):
     assert 400 < len(lessons(teacher=trained_teacher, data=data)) <= 480
     assert len(lessons(teacher=trained_teacher, data=data, num_train_epochs=2)) == 120
@@ -107,6 +120,24 @@ def test_label_writes_the_pipelines_probabilities_and_keeps_each_row(trained_tea
     assert (first["id"], first["label"]) == (7, "good")
     assert second == {"id": 8, "text": "", "label": "bad", "soft_labels": None}
     assert sorted(path.name for path in Path().iterdir()) == ["soft.jsonl", "texts.parquet"]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_label_halves_its_teacher_on_request(trained_teacher, monkeypatch, name, dtype):
+    cells, seen = labellers.ClassLabeller.cells, set()
+
+    def watched(self, teacher, *given):
+        seen.update(each.dtype for each in teacher.model.parameters())
+        return cells(self, teacher, *given)
+
+    monkeypatch.setattr(labellers.ClassLabeller, "cells", watched)
+    Path("texts.txt").write_text("a great film\n")
+    main(f"label --teacher {trained_teacher} --data texts.txt --output soft.jsonl --teacher_dtype {name}".split())
+
+    expected = pipeline("text-classification", model=str(trained_teacher))("a great film", top_k=None)
+    found = lines("soft.jsonl")[0]["soft_labels"]["probabilities"]
+    assert found == pytest.approx({each["label"]: each["score"] for each in expected}, abs=0.02)
+    assert seen == {dtype}
 
 
 def test_label_goes_on_after_a_kill_in_the_middle_of_a_line(trained_teacher, monkeypatch, capsys):

@@ -58,12 +58,7 @@ def _folder(folder: Path, options: ReadOptions, needed: str) -> Found:
         pictured = [path for path in sorted(folder.glob("[!._]*/")) if has_images(path)]
         if pictured and all(path.name.lower() in SPLIT_NAMES for path in pictured):
             files = {SPLIT_NAMES[path.name.lower()]: [path] for path in pictured}
-        elif nested := [path.name for path in pictured if any(map(has_images, path.glob("[!._]*/")))]:
-            raise DistillError(
-                f"{str(folder)!r} has folders of images inside {listed(nested)}. Keep one folder for each class, or "
-                "put those in folders named train, validation and test, with no others beside them."
-            )
-        elif has_images(folder):
+        elif pictured or has_images(folder):
             files[needed] = [folder]
     if needed not in files:
         raise DistillError(

@@ -23,19 +23,24 @@ def computing_dtype(args: Any) -> torch.dtype:
 
 def placed(model: Any, args: Any) -> tuple[Any, torch.device]:
     """The teacher as it is to run, and its device. The given model keeps its precision, and stays whole."""
-    dtype = PRECISIONS.get(args.teacher_dtype)
-    is_cast = dtype is not None and any(each.dtype != dtype for each in model.parameters())
     is_sharded = args.teacher_device == SHARDED and args.world_size > 1
-    if is_cast or is_sharded:
-        # Weight by weight, so that no second copy in full precision ever exists. Buffers, such as RoPE's, need theirs.
-        weights = {id(each): nn.Parameter(each.detach().to(dtype or each.dtype), False) for each in model.parameters()}
-        model = copy.deepcopy(model, weights)
+    model = in_precision(model, args.teacher_dtype, always_copied=is_sharded)
     device = args.device if args.teacher_device in (None, SHARDED) else _available(args.teacher_device)
     if is_sharded:
         _shard(model, device, args.world_size)
     if getattr(model, "hf_device_map", None):
         return model, model.device
     return model.to(device), device
+
+
+def in_precision(model: Any, name: str | None, always_copied: bool = False) -> Any:
+    """A copy with weights of that precision, or the model itself if it has them."""
+    dtype = PRECISIONS.get(name or "")
+    if not (always_copied or (dtype and any(each.dtype != dtype for each in model.parameters()))):
+        return model
+    # Weight by weight, so that no second copy in full precision ever exists. Buffers, such as RoPE's, need theirs.
+    weights = {id(each): nn.Parameter(each.detach().to(dtype or each.dtype), False) for each in model.parameters()}
+    return copy.deepcopy(model, weights)
 
 
 def device_for_scoring(args: Any) -> torch.device:

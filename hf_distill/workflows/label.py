@@ -27,6 +27,7 @@ from hf_distill.hardware import best_device, fast_arguments, training_threads, t
 from hf_distill.heads import Head
 from hf_distill.models import autocast, fingerprint, trusting_remote_code
 from hf_distill.tasks import task_named, task_of
+from hf_distill.teachers.placing import PRECISIONS, in_precision
 from hf_distill.workflows.labellers import ClassLabeller, TokenLabeller
 from hf_distill.workflows.loading import load_teacher
 from hf_distill.workflows.settings import LabelSettings
@@ -81,6 +82,7 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, p
             raise DistillError(f"Row {total:,} of {table.name}: {error}") from error
     teacher = load_teacher(settings.teacher, task, settings)
     classes = labeller.classes(teacher, settings)
+    teacher.model = in_precision(teacher.model, settings.teacher_dtype)
     predictor: Any = teacher.predictor(classes, settings.max_length)
     with source.open("rb") as content:
         sources = fingerprint(teacher.model), hashlib.file_digest(content, "sha256").hexdigest()
@@ -93,7 +95,7 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, p
     say(f"Labelling {columns} of {table.name}" + (f", going on after {done:,} rows." if done else "."))
 
     teacher.model.to(processes.device)
-    dtype = torch.bfloat16 if fast_arguments()["bf16"] else torch.float32
+    dtype = PRECISIONS.get(settings.teacher_dtype or "", torch.bfloat16 if fast_arguments()["bf16"] else torch.float32)
     rows, count = islice(_rows(table), done, None), processes.num_processes
     with partial.open("ab") if writes else BytesIO() as file, progress("Labelling", total=total, done=done) as bar:
         for chunk in batched(rows, count * labeller.rows_at_a_time):

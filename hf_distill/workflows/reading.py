@@ -95,7 +95,13 @@ def read_inputs(setting: str, settings: JobSettings, task: Task, corpus: Corpus,
     if (source := getattr(settings, setting)) is None:
         return None
     split = "test" if setting == "ood_data" else "train"
-    tables, _ = find_tables(source, None, ReadOptions(settings.encoding), split)
+    try:
+        tables, _ = find_tables(source, None, ReadOptions(settings.encoding), split)
+    except DistillError:
+        # A subset or a sheet is named for the data, so it applies here only if this source needs one too.
+        if not (settings.dataset_config or settings.sheet):
+            raise
+        tables, _ = find_tables(source, settings.dataset_config, ReadOptions(settings.encoding, settings.sheet), split)
     text, pair = (*corpus.columns.texts, None)[:2] if corpus.columns.are_in(tables[split][0]) else (None, None)
     other = read_corpus({split: tables[split]}, task, scratch, Named(text, pair, NO_LABEL_COLUMN), split)
     if len(other.columns.texts) != len(corpus.columns.texts) and not task.takes_any_texts:

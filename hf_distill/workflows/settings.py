@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from hf_distill.arguments import DistillationArguments, option
+from hf_distill.arguments import DistillationArguments, check_teacher_dtype, option
 from hf_distill.errors import DistillError
 from hf_distill.ngrams import NGRAMS
 from hf_distill.teachers.assemble import as_list, shares
@@ -76,8 +76,10 @@ class ReportSettings(JobSettings, InputSettings):
 class LabelSettings(ReadingSettings, InputSettings):
     output: str | None = option(None, "The .jsonl file to write.")
     batch_size: int = option(64, "The most texts in a batch.")
+    teacher_dtype: str | None = _as_for_training("teacher_dtype")
 
     def __post_init__(self) -> None:
+        check_teacher_dtype(self.teacher_dtype)
         _check_values(vars(self), required=("teacher", "data", "output"))
 
 

@@ -32,7 +32,8 @@ def read_images(folder: Path) -> Table:
     deeper = (path for path in _images(folder, ["*/*/**/*"]) if not any(part[0] == "_" for part in path.parent.parts))
     if nested := next(deeper, None):
         raise DistillError(
-            f"{str(folder)!r} has folders of images inside {nested.parts[0]!r}. Keep one folder for each class."
+            f"{str(folder)!r} has folders of images inside {nested.parts[0]!r}. Keep one folder for each class, "
+            "alone or in folders named train, validation and test, with no others beside those."
         )
     paths = sorted(_images(folder))
     if not paths:
