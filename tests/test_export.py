@@ -13,8 +13,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from hf_distill import DistillError, Predictor, export_onnx
 from hf_distill.compat import TRANSFORMERS_5
 from hf_distill.deploy import export, graph
+from hf_distill.deploy.precision import float_notes
 from hf_distill.serving.manifest import read_manifest
-from tests import tiny
+from tests import every_task, tiny
 
 TEXTS = [text for text, _ in tiny.reviews(5, seed=3)]
 PAIRS = list(zip(TEXTS, TEXTS[::-1]))
@@ -75,6 +76,19 @@ def test_a_classifier_that_int8_would_ruin_is_mended_without_any_data(trained_te
     predictor, unseen = Predictor.from_pretrained(export_onnx(tiny.save(network, "model"))), tiny.reviews(100, seed=5)
     assert sum(predictor(text)[0]["label"] == label for text, label in unseen) >= 95
     assert len(predictor.settings["validation"]["in_float"]) == 1
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_a_tagger_keeps_an_operator_in_float_only_if_int8_would_ruin_it(spoilt):
+    network = every_task.teacher("token-classification")
+    network.bert.encoder.layer[-1].output.LayerNorm.bias.data[0] = 1e4 * spoilt
+    network.classifier.weight.data[:, 0] = 0
+    folder = export_onnx(tiny.save(network, "model"))
+
+    int8, fp32 = (Predictor(folder, quantized).outputs(["a great film"])[0].logits for quantized in (True, False))
+    assert np.linalg.norm(int8 - fp32) < 0.4 * np.linalg.norm(fp32)
+    note = "All in int8, the model was far off on the built-in inputs, so 1 sensitive operator(s) stay in float."
+    assert float_notes(folder) == [note] * spoilt
 
 
 def operators(path):

@@ -16,7 +16,7 @@ from hf_distill.deploy.graph import publish_graph, save_beside, save_draft
 from hf_distill.deploy.optimize import PORTABLE, Optimizer, for_the_cpu
 from hf_distill.deploy.precision import spare_sensitive_operators
 from hf_distill.deploy.rewrites.tables import quantize_tables
-from hf_distill.deploy.validation import Examples, Validation
+from hf_distill.deploy.validation import Validation, built_in_validation
 from hf_distill.deploy.verify import minds_padding, reference_feeds, refusal
 from hf_distill.errors import DistillError, first_line
 from hf_distill.inference import TorchPredictor
@@ -56,7 +56,7 @@ def write_graphs(source: TorchPredictor, validation: Validation | None, staging:
     fp32, portable = optimize(PORTABLE)
     exact, tuned = optimize(for_the_cpu(getattr(getattr(model, "config", None), "num_attention_heads", 1)))
     record: dict[str, Any] = {"rewrites": {"fp32": portable, "int8": tuned}}
-    if minds_padding(source):
+    if task.main_input == "input_ids" and minds_padding(source):
         record["minds_padding"] = True
 
     smaller = ir.load(exact)
@@ -66,9 +66,10 @@ def write_graphs(source: TorchPredictor, validation: Validation | None, staging:
         int8 = save_draft(backend.quantize(save_beside(smaller, exact), model, sample), drafts)
     if validation is not None:
         int8, record["validation"] = _validated(exact, int8, validation, model)
-    elif task.is_one_class_for_a_text:
-        int8, found = _unspoilt(exact, int8, source)
-        record |= {"validation": found} if found["in_float"] else {}
+    else:
+        built_in = built_in_validation(source)
+        int8, found = spare_sensitive_operators(exact, int8, built_in, built_in.outputs(exact))
+        record |= {"validation": found | {"built_in": True}} if found["in_float"] else {}
     publish_graph(fp32, staging / FP32_FILE)
     publish_graph(int8, staging / INT8_FILE)
     return record
@@ -85,13 +86,6 @@ def _validated(exact: Path, int8: Path, validation: Validation, model: Any) -> t
         if validation.allows(lost := validation.points_lost(expected, whole)):
             return whole, {"rows": len(expected), "points_lost": lost, "calibrated": True}
     return spare_sensitive_operators(exact, int8, validation, expected)
-
-
-def _unspoilt(exact: Path, int8: Path, source: TorchPredictor) -> tuple[Path, dict[str, Any]]:
-    """The built-in texts are too few to measure a loss, but enough to show a model that int8 ruins."""
-    texts = source.decoder.samples()
-    built_in = Validation(source.task, source.decoder, Examples(texts, [None] * len(texts)))
-    return spare_sensitive_operators(exact, int8, built_in, built_in.outputs(exact))
 
 
 @contextmanager

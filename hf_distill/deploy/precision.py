@@ -38,10 +38,12 @@ def float_notes(folder: Path) -> list[str]:
     found = read_manifest(folder)["serving"].get("validation", {})
     if not found.get("in_float"):
         return []
-    return [
-        f"All in int8, the model lost {found['points_lost_all_int8']:.1f} points on {found['rows']:,} validation rows, "
-        f"so {len(found['in_float'])} sensitive operator(s) stay in float."
-    ]
+    harm = (
+        "was far off on the built-in inputs"
+        if found.get("built_in")
+        else f"lost {found['points_lost_all_int8']:.1f} points on {found['rows']:,} validation rows"
+    )
+    return [f"All in int8, the model {harm}, so {len(found['in_float'])} sensitive operator(s) stay in float."]
 
 
 def _most_sensitive_first(exact: Path, quantized: Path, validation: Validation) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 
 from hf_distill.data.rows import Rows
 from hf_distill.data.table import Table
+from hf_distill.deploy.verify import graph_outputs
 from hf_distill.errors import DistillError, listed
 from hf_distill.inference import TorchPredictor
 from hf_distill.judging import Judge
@@ -18,6 +19,8 @@ from hf_distill.serving.model import OnnxModel
 from hf_distill.tasks.base import Task
 
 MOST_POINTS_LOST = 0.5
+MOST_PERCENT_OFF = 40
+"""In int8, sound BERT, RoBERTa and MiniLM models are off by 6 to 18."""
 ROWS_SCORED, CHARACTERS_SCORED = 2000, 400_000
 
 
@@ -59,6 +62,26 @@ class Validation:
     def allows(self, points: float) -> bool:
         """On a small set, one row that changes sides is no reason to give up speed."""
         return round(points, 6) <= round(max(MOST_POINTS_LOST, 100 / len(self.examples.inputs)), 6)
+
+
+class OutputCheck(Validation):
+    """For a few inputs, on which a task's metric would be noise. A point is a percent of the outputs' size."""
+
+    def outputs(self, graph: Path) -> list[Any]:
+        return graph_outputs(graph, self.feeds(len(self.examples.inputs)), self.decoder.output_names)
+
+    def points_lost(self, exact: Sequence[Any], graph: Path) -> float:
+        expected, found = np.concatenate(exact), np.concatenate(self.outputs(graph))
+        return float(100 * np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
+
+    def allows(self, points: float) -> bool:
+        return points <= MOST_PERCENT_OFF
+
+
+def built_in_validation(source: TorchPredictor) -> Validation:
+    """Too few inputs to measure a loss, but enough to show a model that int8 ruins."""
+    inputs, kind = source.decoder.samples(), Validation if source.task.is_one_class_for_a_text else OutputCheck
+    return kind(source.task, source.decoder, Examples(inputs, [None] * len(inputs)))
 
 
 def read_validation(
