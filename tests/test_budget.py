@@ -13,7 +13,7 @@ from hf_distill.report.selection import luck_margin
 from hf_distill.students.checkpoints import ENGLISH
 from hf_distill.teachers.live import LiveTeacher
 from hf_distill.training.audition import HOPELESS, OUT_OF_TIME, Audition, curve, projected
-from hf_distill.workflows import candidates, stages
+from hf_distill.workflows import candidates, rationing, stages
 from tests import tiny
 
 ROWS = tiny.reviews(330, seed=11)
@@ -149,6 +149,35 @@ def test_a_search_that_runs_out_of_time_says_so_and_can_go_on(job, monkeypatch):
         distill(**given | {"teacher": "run/candidates/teacher-2x8"}, overwrite=True)
     assert json.loads(Path("run/candidates/teacher-2x8/distillation.json").read_text())["steps"] == 14
     assert mine.exists()
+
+
+def test_a_slow_teacher_gets_half_of_the_minutes_and_a_higher_limit_adds_the_other_texts(job, monkeypatch):
+    taught, learnt, live, train = [], [], LiveTeacher.__call__, stages.train_student
+    monkeypatch.setattr(rationing, "FEWEST_ROWS", 80)
+    monkeypatch.setattr(rationing, "time", SimpleNamespace(monotonic=lambda: 6.0 * sum(taught)))  # ten rows a minute
+    monkeypatch.setattr(
+        LiveTeacher,
+        "__call__",
+        lambda self, batch, names: taught.append(len(batch["input_ids"])) or live(self, batch, names),
+    )
+    monkeypatch.setattr(
+        stages, "train_student", lambda run, job, *rest: learnt.append(job.lessons.gold()) or train(run, job, *rest)
+    )
+    monkeypatch.setattr(candidates, "DEPTHS", ())
+    tiny.write_csv("more.csv", tiny.reviews(600, seed=11)[330:430])
+    given = job | {"max_size_mb": 5, "transformers_only": True, "small_models": ["none"], "unlabeled_data": "more.csv"}
+
+    distill(**given, max_minutes=26, baseline=False)
+
+    # The parts end at 80, 100, 125 and 156 rows, and the thirteenth minute ends within the last.
+    assert len(learnt[0]) == 125 < sum(taught) < 156
+    assert None not in learnt[0]
+    assert any("had time for 125 of the 300 texts" in note for note in report()["notes"])
+
+    distill(**given, max_minutes=100, baseline=False)
+
+    assert (sum(taught), len(learnt[1])) == (300, 300)
+    assert not any("had time" in note for note in report()["notes"])
 
 
 @pytest.mark.parametrize(

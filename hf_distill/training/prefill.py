@@ -78,6 +78,11 @@ def in_large_batches(dataset: Any, collate: Any, args: Any) -> Iterable[Batch]:
     return loader if args.disable_tqdm else progress("Running the teacher", loader, leave=False)
 
 
+def can_prefill(caches: Sequence[CachedTeacher], loader: Any) -> bool:
+    """Whether what the teachers compute for these rows now is found again when they are trained on."""
+    return bool(caches) and all(cache.is_storing for cache in caches) and _repeats(loader)
+
+
 def _repeats(loader: Any) -> bool:
     """Whether a row is sure to give the teacher the same tokens each time, whichever rows share its batch."""
     if not isinstance(loader, DataLoader):

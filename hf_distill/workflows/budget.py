@@ -3,7 +3,7 @@
 import math
 import shutil
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from hf_distill.workflows.candidates import Candidate, all_candidates, fast_enou
 from hf_distill.workflows.defaults import planned_steps
 from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.preparation import Job
+from hf_distill.workflows.rationing import Ration, extended
 from hf_distill.workflows.run import Run
 
 EVALUATIONS = 4
@@ -62,7 +63,7 @@ class Budget:
             winner = min(self.trials, key=lambda name: self._rank(self.trials[name]))
             with replacing(run.folder.student, writes=True) as partial:
                 shutil.copytree(run.folder.candidates / winner, partial)
-            outcome = {key: self.trials[winner][key] for key in ("steps", "history")} | {"rows": len(self.job.lessons)}
+            outcome = {key: self.trials[winner][key] for key in ("steps", "history", "rows")}
             stages.finish_student(run, self.job, outcome | {"search": self._summary(winner)}, ("task", "seed"))
         for name in () if run.done["student"]["search"]["out_of_time"] else self.candidates:
             stages.drop_checkpoints(run, run.folder.candidates / name)
@@ -70,11 +71,13 @@ class Budget:
 
     def _search(self) -> None:
         job, run = self.job, self.run
+        self.ration = self._ration()
         recorded = {name: run.done.get(run.stage(run.folder.candidates / name)) for name in self.candidates}
         self.trials = {name: trial for name, trial in recorded.items() if trial}
         self.deadline = time.monotonic() + 60 * (run.settings.max_minutes - self._minutes())
         self.yardstick = stages.yardstick(job, run.args)
-        self.judged = replace(job, splits=replace(job.splits, validation=self.yardstick.rows))
+        splits = replace(job.splits, validation=self.yardstick.rows)
+        self.judged = replace(job, splits=splits, lessons=self.ration.of(job.lessons))
         for name, candidate in self.candidates.items():
             if self.trials.get(name, {"outcome": OUT_OF_TIME})["outcome"] == OUT_OF_TIME and not self._is_over():
                 is_last = name == [*self.candidates][-1]
@@ -87,6 +90,18 @@ class Budget:
         }
         if hopes and not self._is_over() and max(hopes.values()) > self._best_score():
             self._try(self.candidates[max(hopes, key=hopes.__getitem__)], -math.inf, gives_way=False)
+
+    def _ration(self) -> Ration:
+        run, stage = self.run, self.run.stage(self.run.folder.work)
+        before = Ration(**run.done.get(stage, {}))
+        ration = extended(before, run, self.job, next(iter(self.candidates.values())))
+        if ration.rows != (before.rows or len(self.job.lessons)):  # any earlier trials learnt from other rows
+            folders = [run.folder.candidates / name for name in self.candidates]
+            for folder in folders:
+                stages.drop_checkpoints(run, folder)
+            run.reopen(*map(run.stage, folders))
+        run.finish_stage(stage, asdict(ration))
+        return ration
 
     def _try(self, candidate: Candidate, target: float, gives_way: bool) -> None:
         run, job, began = self.run, self.judged, time.monotonic()
@@ -120,7 +135,7 @@ class Budget:
         return figures | served_costs(self.job, folder)
 
     def _minutes(self) -> float:
-        return sum(trial["minutes"] for trial in self.trials.values())
+        return self.ration.minutes + sum(trial["minutes"] for trial in self.trials.values())
 
     def _curves(self) -> list[list[float]]:
         return [trial["curve"] for trial in self.trials.values() if trial["outcome"] == FINISHED]
@@ -154,7 +169,12 @@ class Budget:
             else f"{count}, none met the budget with its margin on the validation rows. The closest is {description}, "
             "and the test rows have the last word on it."
         ]
-        out_of_time = time.monotonic() > self.deadline and not (is_met and self.wants_speed)
+        if is_rationed := self.ration.rows < len(self.job.lessons):
+            notes.append(
+                f"Within --max_minutes the teacher had time for {self.ration.rows:,} of the "
+                f"{len(self.job.lessons):,} texts, and the students learnt from those."
+            )
+        out_of_time = (is_rationed or time.monotonic() > self.deadline) and not (is_met and self.wants_speed)
         out_of_time |= not self.wants_speed and any(each["outcome"] == OUT_OF_TIME for each in self.trials.values())
         if (chosen := self.trials[winner])["outcome"] != FINISHED:
             notes.append(
@@ -181,14 +201,14 @@ class Budget:
             "candidates": rows,
             "out_of_time": out_of_time,
             "notes": notes,
-            "advice": self._advice(),
+            "advice": self._advice(out_of_time),
         }
 
-    def _advice(self) -> str:
+    def _advice(self, out_of_time: bool) -> str:
         settings, helps = self.run.settings, []
         if self.wants_speed:
             helps.append("more texts in --unlabeled_data")
-            helps += ["a higher --max_minutes"] if time.monotonic() > self.deadline else []
+            helps += ["a higher --max_minutes"] if out_of_time else []
             helps += ["a higher --max_latency_ms, which ruled out larger students"] if self.left_out else []
             helps += ["a higher --max_size_mb"] if settings.max_size_mb else []
             helps.append("more validation rows to choose by")

@@ -153,7 +153,7 @@ def copied(loaded: Loaded) -> Loaded:
 def _origins(job: Job) -> dict[str, Any]:
     """What the trainer cannot know of where a student came from."""
     added = len(job.lessons) - len(job.splits.train)
-    origins: dict[str, Any] = {"teacher_labelled_rows": added} if added else {}
+    origins: dict[str, Any] = {"teacher_labelled_rows": added} if added > 0 else {}
     if job.earlier_teachers:
         first, *between = (each.model for each in job.earlier_teachers)
         origins["teachers"] = [describe_teacher(first)]
