@@ -14,6 +14,7 @@ from hf_distill.students.checkpoints import ENGLISH
 from hf_distill.teachers.live import LiveTeacher
 from hf_distill.training.audition import HOPELESS, OUT_OF_TIME, Audition, curve, projected
 from hf_distill.workflows import candidates, rationing, stages
+from hf_distill.workflows.preparation import prepared
 from tests import tiny
 
 ROWS = tiny.reviews(330, seed=11)
@@ -151,33 +152,56 @@ def test_a_search_that_runs_out_of_time_says_so_and_can_go_on(job, monkeypatch):
     assert mine.exists()
 
 
-def test_a_slow_teacher_gets_half_of_the_minutes_and_a_higher_limit_adds_the_other_texts(job, monkeypatch):
-    taught, learnt, live, train = [], [], LiveTeacher.__call__, stages.train_student
+@pytest.fixture
+def taught(monkeypatch):
+    """The sizes of the teacher's batches, which take it a minute for every ten rows."""
+    sizes, live = [], LiveTeacher.__call__
     monkeypatch.setattr(rationing, "FEWEST_ROWS", 80)
-    monkeypatch.setattr(rationing, "time", SimpleNamespace(monotonic=lambda: 6.0 * sum(taught)))  # ten rows a minute
+    monkeypatch.setattr(rationing, "time", SimpleNamespace(monotonic=lambda: 6.0 * sum(sizes)))
     monkeypatch.setattr(
         LiveTeacher,
         "__call__",
-        lambda self, batch, names: taught.append(len(batch["input_ids"])) or live(self, batch, names),
+        lambda self, batch, names: sizes.append(len(batch["input_ids"])) or live(self, batch, names),
     )
+    tiny.write_csv("more.csv", tiny.reviews(600, seed=11)[330:430])
+    return sizes
+
+
+def test_a_slow_teacher_gets_half_of_the_minutes_and_twice_the_limit_adds_texts(job, taught, monkeypatch):
+    learnt, train = [], stages.train_student
     monkeypatch.setattr(
         stages, "train_student", lambda run, job, *rest: learnt.append(job.lessons.gold()) or train(run, job, *rest)
     )
     monkeypatch.setattr(candidates, "DEPTHS", ())
-    tiny.write_csv("more.csv", tiny.reviews(600, seed=11)[330:430])
     given = job | {"max_size_mb": 5, "transformers_only": True, "small_models": ["none"], "unlabeled_data": "more.csv"}
 
-    distill(**given, max_minutes=26, baseline=False)
+    for minutes in (26, 51):
+        distill(**given, max_minutes=minutes, baseline=False)
 
     # The parts end at 80, 100, 125 and 156 rows, and the thirteenth minute ends within the last.
-    assert len(learnt[0]) == 125 < sum(taught) < 156
-    assert None not in learnt[0]
+    (gold,) = learnt
+    assert len(gold) == 125 < sum(taught) < 156
+    assert None not in gold
     assert any("had time for 125 of the 300 texts" in note for note in report()["notes"])
 
     distill(**given, max_minutes=100, baseline=False)
 
     assert (sum(taught), len(learnt[1])) == (300, 300)
     assert not any("had time" in note for note in report()["notes"])
+
+
+@pytest.mark.parametrize("options", [{"teacher_cache_max_gb": 1e-9}, {"alpha": 0}, {"max_steps": 1}])
+def test_no_text_is_left_out_for_a_pass_that_would_be_wasted(job, taught, options):
+    with prepared(job | {"max_drop": 1, "max_minutes": 1, "small_models": ["none"]} | options) as (run, ready):
+        ration = rationing.extended(rationing.Ration(), run, ready, candidates.all_candidates(run, ready)[0])
+    assert ration.rows == len(SPLITS["train"])
+    assert len(taught) <= 1
+
+
+def test_variants_are_the_first_to_be_left_out(job, taught):
+    with prepared(job | {"max_drop": 1, "unlabeled_data": "more.csv", "augment": 3}) as (_, ready):
+        assert list(rationing.Ration(300).of(ready)) == list(ready.lessons)[:300]
+        assert len(ready.lessons) > 900
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from hf_distill.compat import TRANSFORMERS_5
 from hf_distill.deploy import export, graph
 from hf_distill.deploy.precision import float_notes
 from hf_distill.serving.manifest import read_manifest
+from hf_distill.serving.samples import SAMPLE_TEXTS
 from tests import every_task, tiny
 
 TEXTS = [text for text, _ in tiny.reviews(5, seed=3)]
@@ -89,6 +90,13 @@ def test_a_tagger_keeps_an_operator_in_float_only_if_int8_would_ruin_it(spoilt):
     assert np.linalg.norm(int8 - fp32) < 0.4 * np.linalg.norm(fp32)
     note = "All in int8, the model was far off on the built-in inputs, so 1 sensitive operator(s) stay in float."
     assert float_notes(folder) == [note] * spoilt
+
+
+def test_scores_near_zero_are_no_reason_to_keep_operators_in_float():
+    network = every_task.teacher("regression")
+    before = tiny.save(network, "before", tiny.tokenizer(model_max_length=64))
+    network.classifier.bias.data -= torch_logits(before, list(SAMPLE_TEXTS)).mean()
+    assert float_notes(export_onnx(tiny.save(network, "model"))) == []
 
 
 def operators(path):

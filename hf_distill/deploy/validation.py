@@ -72,7 +72,9 @@ class OutputCheck(Validation):
 
     def points_lost(self, exact: Sequence[Any], graph: Path) -> float:
         expected, found = np.concatenate(exact), np.concatenate(self.outputs(graph))
-        return float(100 * np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
+        # A few single scores may all lie near zero, which says nothing of their scale.
+        least = len(exact) ** 0.5 if len(expected) == len(exact) else 1e-9
+        return 100 * float(np.linalg.norm(found - expected)) / max(float(np.linalg.norm(expected)), least)
 
     def allows(self, points: float) -> bool:
         return points <= MOST_PERCENT_OFF

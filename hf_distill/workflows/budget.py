@@ -77,7 +77,7 @@ class Budget:
         self.deadline = time.monotonic() + 60 * (run.settings.max_minutes - self._minutes())
         self.yardstick = stages.yardstick(job, run.args)
         splits = replace(job.splits, validation=self.yardstick.rows)
-        self.judged = replace(job, splits=splits, lessons=self.ration.of(job.lessons))
+        self.judged = replace(job, splits=splits, lessons=self.ration.of(job))
         for name, candidate in self.candidates.items():
             if self.trials.get(name, {"outcome": OUT_OF_TIME})["outcome"] == OUT_OF_TIME and not self._is_over():
                 is_last = name == [*self.candidates][-1]
@@ -172,7 +172,8 @@ class Budget:
         if is_rationed := self.ration.rows < len(self.job.lessons):
             notes.append(
                 f"Within --max_minutes the teacher had time for {self.ration.rows:,} of the "
-                f"{len(self.job.lessons):,} texts, and the students learnt from those."
+                f"{len(self.job.lessons):,} texts, and the students learnt from those. Twice the minutes add more, "
+                "and start the candidates afresh."
             )
         out_of_time = (is_rationed or time.monotonic() > self.deadline) and not (is_met and self.wants_speed)
         out_of_time |= not self.wants_speed and any(each["outcome"] == OUT_OF_TIME for each in self.trials.values())

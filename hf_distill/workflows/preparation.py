@@ -47,6 +47,8 @@ class Job:
     lessons: Rows
     """The training rows, with the texts that were added for the teacher to label."""
     variants: int
+    first_variant: int
+    """Its place among the lessons. All from there on are variants."""
     unfamiliar: Rows | None
     metric: Any
     scratch: Path
@@ -150,10 +152,13 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     for role, each in (("teacher", teacher), ("student", student)):
         if each is not None:
             lineup.try_out(each, role, classes, splits.validation[:2], args.max_length, scratch)
-    lessons = splits.train
+    lessons, first_variant = splits.train, len(splits.train)
     if unlabelled is not None or variants:
         held_out = HeldOut(as_read, task.columns, task.identity)
-        lessons = _lessons(lessons, held_out, unlabelled, partial(arranged, scored=False), variants, args.seed)
+        real = _with_added_texts(lessons, held_out, unlabelled, partial(arranged, scored=False))
+        lessons, first_variant = with_variants(real, variants, held_out, args.seed) if variants else real, len(real)
+    if variants:
+        say(f"Added {len(lessons) - first_variant:,} variants for the teacher to label; --augment 0 adds none.")
     if task.generates and teacher and settings.teacher_epochs:  # its head is trained, but perhaps on other text
         if not splits.train.labelled.any():
             raise DistillError("teacher_epochs needs texts or completions to train on. Add those, or drop it.")
@@ -161,7 +166,9 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     others = lineup.load_other_teachers(run, task, classes)
     for number, other in enumerate(others, 2):
         match_other_teacher(number, other, classes, splits.train, args)
-    return Job(task, teacher, others, student, classes, splits, lessons, variants, unfamiliar, metric, scratch)
+    return Job(
+        task, teacher, others, student, classes, splits, lessons, variants, first_variant, unfamiliar, metric, scratch
+    )
 
 
 def _variants(run: Run, task: Task, splits: Splits, unlabelled: Rows | None) -> int:
@@ -176,17 +183,12 @@ def _variants(run: Run, task: Task, splits: Splits, unlabelled: Rows | None) -> 
     return variants_of_each(task.variants, len(splits.train) + len(unlabelled or ())) if is_free else 0
 
 
-def _lessons(
-    rows: Rows, held_out: HeldOut, unlabelled: Rows | None, arranged: Callable[[Rows], Rows], variants: int, seed: int
-) -> Rows:
-    if unlabelled is not None:
-        new = new_rows(unlabelled, held_out)
-        say(f"Added {len(new):,} texts without labels, and left out {len(unlabelled) - len(new):,} that the data has.")
-        rows = with_unlabelled(rows, arranged(new), held_out) if len(new) else rows
-    if variants:
-        before, rows = len(rows), with_variants(rows, variants, held_out, seed)
-        say(f"Added {len(rows) - before:,} variants for the teacher to label; --augment 0 adds none.")
-    return rows
+def _with_added_texts(rows: Rows, held_out: HeldOut, unlabelled: Rows | None, arranged: Callable[[Rows], Rows]) -> Rows:
+    if unlabelled is None:
+        return rows
+    new = new_rows(unlabelled, held_out)
+    say(f"Added {len(new):,} texts without labels, and left out {len(unlabelled) - len(new):,} that the data has.")
+    return with_unlabelled(rows, arranged(new), held_out) if len(new) else rows
 
 
 def _with_stand_in_labels(splits: Splits, task: Task, run: Run) -> Splits:
