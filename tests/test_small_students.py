@@ -186,6 +186,20 @@ def test_the_fit_equals_logistic_regression(monkeypatch):
     assert np.allclose(student(**batch()).logits.softmax(1).detach(), reference.predict_proba(features), atol=2e-3)
 
 
+def test_a_fit_of_many_rows_converges_within_its_steps(monkeypatch):
+    monkeypatch.setattr(linear, "PENALTIES", [0.03])
+    monkeypatch.setattr(linear, "PAIR_WEIGHTS", [1.0])
+    ids = torch.randint(300, (20_000, 6), generator=torch.Generator().manual_seed(0))
+    rows, labels = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, ids[:, 0] % 7 // 3
+    losses = []
+    for steps in (linear.STEPS_FOR_EACH_PENALTY, 200):
+        monkeypatch.setattr(linear, "STEPS_FOR_EACH_PENALTY", steps)
+        student = linear.ngram_student(tiny.CLASSES, len(ids))
+        linear.fit_ngrams(student, [rows], lambda logits: torch.nn.functional.cross_entropy(logits, labels), lambda: 0)
+        losses.append(torch.nn.functional.cross_entropy(student(**rows).logits, labels).item())
+    assert losses[0] == pytest.approx(losses[1], rel=0.1)
+
+
 @pytest.mark.parametrize(("right", "sure"), [(800, 0.8), (1000, 0.999)])
 def test_calibrated_ngrams_are_as_sure_as_they_are_right(right, sure):
     student = linear.ngram_student(["no", "yes"], rows=10)

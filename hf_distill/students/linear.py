@@ -13,7 +13,7 @@ from torch.nn import functional
 from hf_distill.classes import label_maps
 from hf_distill.ngrams import NgramConfig, NgramsForSequenceClassification
 
-MOST_BUCKETS, FEWEST_BUCKETS, MOST_WEIGHTS = 2**19, 2**8, 12_000_000
+MOST_BUCKETS, FEWEST_BUCKETS, MOST_WEIGHTS = 2**20, 2**8, 12_000_000
 BUCKETS_FOR_EACH_ROW = 32
 BYTES_OF_A_SCALE, BYTES_OF_THE_GRAPH = 4, 10_000
 MOST_ROWS, MOST_CHARACTERS = 200_000, 10_000_000
@@ -56,7 +56,7 @@ def fit_ngrams(
         for penalty in PENALTIES:
             _minimise(loss, counts, weights, bias, penalty)
             student.table.weight.data[counts.buckets] = weights.data * counts.scales[:, None]
-            student.bias.data.copy_(bias.data)
+            student.bias.data.copy_(bias.data * counts.bias_scale)
             scores.append(score())
             if scores[-1] >= best:
                 best, kept = scores[-1], copy.deepcopy(student.state_dict())
@@ -99,6 +99,8 @@ class _Counts:
         by_column = columns.argsort()
         self._by_row = columns, _starts(rows.bincount(minlength=self.rows)), values
         self._by_column = rows[by_column], _starts(uses), values[by_column]
+        # Every row uses the bias. At full size it is so much steeper than any weight that L-BFGS crawls.
+        self.bias_scale = self.rows**-0.5
 
     def weigh(self, pair_weight: float) -> None:
         """Scale the columns, so that a row's length is about 1. The scales go into the table, unseen by serving."""
@@ -119,10 +121,11 @@ def _starts(sizes: Tensor) -> Tensor:
 def _minimise(loss: Loss, counts: _Counts, weights: Tensor, bias: Tensor, penalty: float) -> None:
     def value() -> Tensor:
         # By hand, since autograd would sort the entries again at each step.
-        logits = (counts.times(weights.data) + bias.data).requires_grad_()
+        logits = (counts.times(weights.data) + bias.data * counts.bias_scale).requires_grad_()
         total = loss(logits) * counts.rows
         (slopes,) = torch.autograd.grad(total, logits)
-        weights.grad, bias.grad = counts.times(slopes, True).add_(weights.data, alpha=penalty), slopes.sum(0)
+        weights.grad = counts.times(slopes, True).add_(weights.data, alpha=penalty)
+        bias.grad = slopes.sum(0) * counts.bias_scale
         return total.detach() + penalty / 2 * weights.data.square().sum()
 
     options = {"max_iter": STEPS_FOR_EACH_PENALTY, "history_size": 5, "line_search_fn": "strong_wolfe"}
