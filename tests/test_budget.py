@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 from hf_distill import DistillationTrainer, DistillError, GateError, Predictor, distill
 from hf_distill.cli import main
 from hf_distill.judging import Judge
+from hf_distill.models import fingerprint
 from hf_distill.report.selection import luck_margin
 from hf_distill.students.checkpoints import ENGLISH
 from hf_distill.teachers.live import LiveTeacher
@@ -129,6 +130,37 @@ def test_a_small_model_is_cut_and_named_and_a_killed_search_goes_on(job, hub, mo
     assert (
         json.loads(Path("run/candidates", trainings[1], "distillation.json").read_text())["student"]["name"] == ENGLISH
     )
+
+
+@pytest.mark.parametrize(
+    ("largest", "options", "trimmed", "frozen"),
+    [
+        (1000, {}, False, True),
+        (10, {}, True, False),
+        (10, {"freeze_embeddings": True}, True, True),
+        (10, {"trim_vocabulary": False}, False, True),
+    ],
+)
+def test_a_huge_vocabulary_is_trimmed_and_then_trained(job, monkeypatch, largest, options, trimmed, frozen):
+    monkeypatch.setattr(candidates, "LARGEST_VOCABULARY_KEPT", largest)
+    small = tiny.save(tiny.model(layers=2, width=8, spread=0.05).base_model, "small")
+    with prepared(job | {"max_drop": 1, "small_models": [small]} | options) as (run, ready):
+        found = {each.name: each for each in candidates.all_candidates(run, ready)}
+        student, chosen = found["small-2x8"].start(run, ready)
+        assert found["teacher-2x8"].start(run, ready)[1]["learning_rate"] == 1e-3
+    assert (found["small-2x8"].shape.trimmed, found["teacher-2x16"].shape.trimmed) == (trimmed, False)
+    assert student.model.get_input_embeddings().weight.requires_grad != frozen
+    assert chosen["learning_rate"] == pytest.approx(3e-4)
+
+
+def test_a_run_shares_the_cache_of_the_run_that_fine_tuned_its_teacher(job):
+    base = tiny.save(tiny.model(spread=0.05).base_model, "base")
+    given = job | {"student_layers": 1, "class_names": tiny.CLASSES[::-1], "teacher_epochs": 1}
+    with prepared(given | {"teacher": base}) as (run, first):
+        run.recall(first.contents())
+        stages.fine_tune_teacher(run, first)
+    with prepared(given | {"teacher": "run/teacher", "output_dir": "later"}) as (_, later):
+        assert fingerprint(later.teacher.model) == fingerprint(first.teacher.model)
 
 
 def test_a_search_that_runs_out_of_time_says_so_and_can_go_on(job, monkeypatch):

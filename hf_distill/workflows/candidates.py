@@ -30,6 +30,8 @@ from hf_distill.workflows.starts import Shape, start, texts_of
 DEPTHS = (1, 2, 3, 4, 6)
 NARROWED = ((2, 1 / 3), (3, 1 / 2))
 """Layers, and the share of the teacher's width."""
+LARGEST_VOCABULARY_KEPT = 100_000
+"""Of a small model. A multilingual one is nine tenths table, most of it for other languages."""
 ROOM_FOR_SCALES = 1.03
 SKIPPED_OF_THE_LAST_LAYER = 5 / 6
 """Where the head reads one token, the others pass only the keys and values."""
@@ -62,10 +64,12 @@ def all_candidates(run: Run, job: Job) -> list[Candidate]:
             found.append(Candidate(NGRAMS, "a bag of n-grams", bag, Shape(), 0))
     for name, source in [*_small_models(run, job), ("teacher", teacher)]:
         trimmed = cache(lambda source=source: len(trim_vocabulary(source.model, source.processor, texts_of(job))[1]))
+        is_huge = source is not teacher and getattr(source.model.config, "vocab_size", 0) > LARGEST_VOCABULARY_KEPT
+        wants_trimming = run.given.get("trim_vocabulary", is_huge and not job.task.shares_tokens)
         for shape in _shapes(source, is_teacher=source is teacher):
             cost, megabytes = _measures(source.model, shape, None)
             too_large = settings.max_size_mb is not None and megabytes > settings.max_size_mb
-            if (too_large or settings.trim_vocabulary) and can_trim(source.model, source.processor):
+            if (too_large or wants_trimming) and can_trim(source.model, source.processor):
                 shape, megabytes = replace(shape, trimmed=True), _measures(source.model, shape, trimmed())[1]
             sizes.append(megabytes)
             if megabytes <= (settings.max_size_mb or megabytes):

@@ -92,9 +92,13 @@ def cut_writer_rate(config: Any) -> float:
     return 3e-4 * min(1, 768 / config.hidden_size)
 
 
-def small_student_rate(config: Any) -> float:
-    """For one that is narrowed, or that a budget cuts from a small model. Deeper and wider ones bear less."""
-    return min(1e-3, 2e-3 / config.num_hidden_layers) * min(1, 384 / config.hidden_size)
+def small_student_rate(config: Any, learns_much: bool) -> float:
+    """For one that is narrowed, or that a budget cuts from a small model. Deeper and wider ones bear less.
+
+    The full rate suits a narrowed one, or many classes. Otherwise it erases more pretraining than it repays.
+    """
+    full = min(1e-3, 2e-3 / config.num_hidden_layers) * min(1, 384 / config.hidden_size)
+    return full if learns_much else 0.3 * full
 
 
 def cut_hidden_weight(teacher_mean_square: float, last_layer_mapped: bool) -> float:

@@ -56,9 +56,9 @@ def extended(ration: Ration, run: Run, job: Job, candidate: Candidate) -> Ration
                 trainer.teacher_outputs(batch).fetch()
                 if not is_useful():  # the disk is full
                     return Ration(total)
+                bar.update(min(len(batch["input_ids"]), done + len(part) - bar.n))  # a row may make several
             else:
                 done += len(part)
-                bar.update(len(part))
     return Ration(done, ration.minutes + (time.monotonic() - began) / 60, limit)
 
 

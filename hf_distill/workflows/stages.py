@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_distill.atomic import replacing
+from hf_distill.classes import label_maps
 from hf_distill.console import is_main_process, say
 from hf_distill.data.rows import Rows
 from hf_distill.depths import depth
@@ -52,6 +53,8 @@ def fine_tune_teacher(run: Run, job: Job) -> None:
         _train(trainer, target)
     drop_checkpoints(run, target)
     job.teacher.model = job.task.load(target)
+    if job.task.has_classes:  # as a later run does that is given this teacher, so that the two share a cache
+        job.teacher.model.config.update(label_maps(job.classes.names))
 
 
 def distil_assistants(run: Run, job: Job) -> Job:

@@ -57,11 +57,16 @@ def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Load
     if shape.trimmed:
         student.model, student.processor = trim_vocabulary(student.model, student.processor, texts_of(job))
     if is_cut:
-        _embeddings(student.model, run).requires_grad_(not run.settings.freeze_embeddings)
+        is_small_model = source is not None and run.settings.is_budget
+        # A trimmed table is cheap to train, and gains most of a point where single words tell the class.
+        thawed = is_small_model and shape.trimmed and "freeze_embeddings" not in run.given
+        _embeddings(student.model, run).requires_grad_(thawed or not run.settings.freeze_embeddings)
         if job.task.generates:
             chosen["learning_rate"] = student.learning_rate = defaults.cut_writer_rate(student.model.config)
-        elif shape.is_narrow or (source and run.settings.is_budget):
-            chosen["learning_rate"] = student.learning_rate = defaults.small_student_rate(student.model.config)
+        elif shape.is_narrow or is_small_model:
+            learns_much = shape.is_narrow or len(job.classes.names) > defaults.FEW_CLASSES
+            rate = defaults.small_student_rate(student.model.config, learns_much)
+            chosen["learning_rate"] = student.learning_rate = rate
         elif source is None and not (job.other_teachers or run.settings.is_budget):
             chosen |= _hidden_state_defaults(run, job, student.model)
     set_seed(run.args.seed)
