@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from hf_distill.report.selection import luck_margin
 from hf_distill.students.checkpoints import ENGLISH
 from hf_distill.teachers.live import LiveTeacher
 from hf_distill.training.audition import HOPELESS, OUT_OF_TIME, Audition, curve, projected
-from hf_distill.workflows import candidates, rationing, stages
+from hf_distill.workflows import budget, candidates, rationing, stages
 from hf_distill.workflows.preparation import prepared
 from tests import tiny
 
@@ -161,6 +162,33 @@ def test_a_run_shares_the_cache_of_the_run_that_fine_tuned_its_teacher(job):
         stages.fine_tune_teacher(run, first)
     with prepared(given | {"teacher": "run/teacher", "output_dir": "later"}) as (_, later):
         assert fingerprint(later.teacher.model) == fingerprint(first.teacher.model)
+
+
+@pytest.mark.parametrize(
+    ("minutes", "expected"), [(38, [1, 6]), (42, [1, 2, 6]), (30, [1, 2, 3, 4, 6]), (60, [1, 2, 3, 4, 6])]
+)
+def test_a_search_keeps_the_time_to_train_its_likeliest_candidate(job, monkeypatch, minutes, expected):
+    """A layer takes 5.4 minutes in full, so six take 32.4. All but the first are dropped after a quarter of that."""
+    clock, targets = [0.0], {}
+
+    def tried_out(self, candidate, target, gives_way):
+        steps = 1 if targets else 4
+        clock[0] += (spent := 5.4 * candidate.shape.layers * steps / 4) * 60
+        targets[candidate.shape.layers] = target
+        figures = {"score": 0, "drop": 50, "standard_error": 1, "p95_ms": 1, "size_mb": 1, "curve": []}
+        self.trials[candidate.name] = figures | {"outcome": HOPELESS, "steps": steps, "planned": 4, "minutes": spent}
+
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(budget.Budget, "_try", tried_out)
+    monkeypatch.setattr(candidates, "DEPTHS", (1, 2, 3, 4, 6))
+    small = tiny.save(tiny.model(layers=6, width=8, spread=0.05).base_model, "small")
+    with prepared(job | {"max_drop": 1, "max_minutes": minutes, "small_models": [small]}) as (run, ready):
+        search = budget.Budget(run, ready)
+        search.every = [each for each in search.every if each.name.startswith("small")]
+        search.plan()
+        search._search()
+    assert list(targets) == expected
+    assert (targets[6] == -math.inf) == (len(expected) < 5)
 
 
 def test_a_search_that_runs_out_of_time_says_so_and_can_go_on(job, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import statistics
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from hf_distill.atomic import replacing
 from hf_distill.console import say
 from hf_distill.deploy.export import export_onnx
 from hf_distill.deploy.validation import Examples
+from hf_distill.errors import listed
 from hf_distill.models import fingerprint
 from hf_distill.ngrams import NGRAMS
 from hf_distill.report.selection import luck_margin
@@ -52,6 +54,9 @@ class Budget:
         # Cheap ones first if any that is good enough will do, and otherwise large ones, which are likely the best.
         order = fitting if self.wants_speed else sorted(fitting, key=lambda each: (each.name != NGRAMS, -each.cost))
         self.candidates = {each.name: each for each in order}
+        small = [each for each in fitting if each.source and each.weights]
+        self.last_resort = small[-1] if small and self.wants_speed else None
+        """The largest that is cut from a small model, which is the most accurate for its time."""
 
     def choose(self) -> Loaded:
         """Leaves the winner in the run's folder, and returns it as it was before its training."""
@@ -78,10 +83,16 @@ class Budget:
         self.yardstick = stages.yardstick(job, run.args)
         splits = replace(job.splits, validation=self.yardstick.rows)
         self.judged = replace(job, splits=splits, lessons=self.ration.of(job))
+        self.passed_over: list[str] = []
         for name, candidate in self.candidates.items():
-            if self.trials.get(name, {"outcome": OUT_OF_TIME})["outcome"] == OUT_OF_TIME and not self._is_over():
-                is_last = name == [*self.candidates][-1]
-                self._try(candidate, self._target(), gives_way=not (self.wants_speed or is_last))
+            if self.trials.get(name, {"outcome": OUT_OF_TIME})["outcome"] != OUT_OF_TIME or self._is_over():
+                continue
+            if self._crowds_out_the_last_resort(candidate):
+                self.passed_over.append(name)
+                continue
+            is_last = name == [*self.candidates][-1]
+            target = -math.inf if self.passed_over and candidate is self.last_resort else self._target()
+            self._try(candidate, target, gives_way=not (self.wants_speed or is_last))
         # Dropping them was a bet that another would do, so without one the likeliest gets its whole training.
         hopes = {
             name: projected(each["curve"], self._curves()) or 0
@@ -102,6 +113,15 @@ class Budget:
             run.reopen(*map(run.stage, folders))
         run.finish_stage(stage, asdict(ration))
         return ration
+
+    def _crowds_out_the_last_resort(self, candidate: Candidate) -> bool:
+        """Whether even a first look at it would leave too little time for a training that otherwise fits."""
+        timed = [(self.candidates[name].weights, trial) for name, trial in self.trials.items() if trial["steps"]]
+        if not (timed and self.last_resort and candidate.cost < self.last_resort.cost):
+            return False
+        pace = statistics.median(60 * each["minutes"] * each["planned"] / each["steps"] / size for size, each in timed)
+        spare = self.deadline - time.monotonic() - pace * self.last_resort.weights
+        return bool(self.passed_over) or 0 <= spare < pace * candidate.weights / EVALUATIONS
 
     def _try(self, candidate: Candidate, target: float, gives_way: bool) -> None:
         run, job, began = self.run, self.judged, time.monotonic()
@@ -175,12 +195,15 @@ class Budget:
                 f"{len(self.job.lessons):,} texts, and the students learnt from those. Twice the minutes add more, "
                 "and start the candidates afresh."
             )
-        out_of_time = (is_rationed or time.monotonic() > self.deadline) and not (is_met and self.wants_speed)
+        is_short = is_rationed or bool(self.passed_over) or time.monotonic() > self.deadline
+        out_of_time = is_short and not (is_met and self.wants_speed)
         out_of_time |= not self.wants_speed and any(each["outcome"] == OUT_OF_TIME for each in self.trials.values())
         if (chosen := self.trials[winner])["outcome"] != FINISHED:
             notes.append(
                 f"Its training ended after {chosen['steps']:,} of {chosen['planned']:,} steps: {chosen['outcome']}."
             )
+        if untried := [name for name in self.passed_over if name not in self.trials]:
+            notes.append(f"To leave time for a likelier one, it passed over the faster {listed(untried)}.")
         if out_of_time:
             notes.append("The search ran out of time. The same command with a higher --max_minutes goes on with it.")
         if winner == NGRAMS:

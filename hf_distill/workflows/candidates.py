@@ -47,6 +47,8 @@ class Candidate:
     shape: Shape
     cost: float
     """The weights that each token passes, which latency follows closely."""
+    weights: float = 0
+    """Those of all its layers, which the time of its training follows."""
 
     def start(self, run: Run, job: Job) -> tuple[Loaded, dict[str, Any]]:
         return start(run, job, self.source, self.shape)
@@ -67,13 +69,14 @@ def all_candidates(run: Run, job: Job) -> list[Candidate]:
         is_huge = source is not teacher and getattr(source.model.config, "vocab_size", 0) > LARGEST_VOCABULARY_KEPT
         wants_trimming = run.given.get("trim_vocabulary", is_huge and not job.task.shares_tokens)
         for shape in _shapes(source, is_teacher=source is teacher):
-            cost, megabytes = _measures(source.model, shape, None)
+            cost, weights, megabytes = _measures(source.model, shape, None)
             too_large = settings.max_size_mb is not None and megabytes > settings.max_size_mb
             if (too_large or wants_trimming) and can_trim(source.model, source.processor):
-                shape, megabytes = replace(shape, trimmed=True), _measures(source.model, shape, trimmed())[1]
+                shape, megabytes = replace(shape, trimmed=True), _measures(source.model, shape, trimmed())[-1]
             sizes.append(megabytes)
             if megabytes <= (settings.max_size_mb or megabytes):
-                found.append(_candidate(name, None if source is teacher else source, source.model, shape, cost))
+                own = None if source is teacher else source
+                found.append(Candidate(*_names(name, own, source.model, shape), own, shape, cost, weights))
     if not (found or sizes):
         raise DistillError("No student can be cut from this teacher, and no small model is at hand. Name a --student.")
     if not found:
@@ -148,8 +151,8 @@ def _shapes(source: Loaded, is_teacher: bool) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, float]:
-    """The cost, and about the int8 file's megabytes."""
+def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, float, float]:
+    """The cost, the layers' weights, and about the int8 file's megabytes."""
     config = model.config
     width = shape.width or config.hidden_size
     weights = {name: each.numel() for name, each in model.named_parameters()}
@@ -164,12 +167,13 @@ def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, 
     layer, layers = in_layers / depth(model) * share**2, shape.layers or 1
     cost = layer * (layers - SKIPPED_OF_THE_LAST_LAYER * Shortcuts(model).reads_first_token)
     rows = in_tables / config.hidden_size - (config.vocab_size - vocabulary if vocabulary else 0)
-    return cost, ROOM_FOR_SCALES * (layer * layers + rows * width + rest * share**2) / 1e6
+    return cost, layer * layers, ROOM_FOR_SCALES * (layer * layers + rows * width + rest * share**2) / 1e6
 
 
-def _candidate(name: str, source: Loaded | None, model: Any, shape: Shape, cost: float) -> Candidate:
+def _names(name: str, source: Loaded | None, model: Any, shape: Shape) -> tuple[str, str]:
+    """A candidate's folder, and its description."""
     width = shape.width or model.config.hidden_size
     verb = "projected" if shape.width else "cut"
     description = f"{shape.layers} layer(s) of width {width}, {verb} from {name if source else 'the teacher'}"
     folder = f"{name.rpartition('/')[2]}-{shape.layers}x{width}"
-    return Candidate(folder, description + ", with a trimmed vocabulary" * shape.trimmed, source, shape, cost)
+    return folder, description + ", with a trimmed vocabulary" * shape.trimmed
