@@ -23,6 +23,7 @@ SUBSETS = {
     "images": ("cifar10", ("train", 0, 200), ("test", 0, 100), ("test", 100, 300)),
     "few_labels": ("thucnews", ("train", 0, 1000), ("validation", 0, 1000), ("test", 0, 3000)),
     "zero_shot": ("sst2", ("train", 0, 6000), ("validation", 0, 300), ("test", 0, 600)),
+    "few_reviews": ("sst2", ("train", 0, 3000), ("validation", 0, 300), ("test", 0, 600)),
     "causal_lm": ("wikitext2", ("train", 0, 1000), ("validation", 0, 60), ("test", 0, 200)),
     "translation": ("multi30k", ("train", 0, 8000), ("validation", 0, 200), ("test", 0, ALL)),
     "chat": ("squad", ("train", 0, 600), ("validation", 0, 30), ("validation", 200, 260)),
@@ -80,7 +81,7 @@ def main() -> None:
         splits = dict(zip(("train", "validation", "test"), found))
         if name == "embeddings":
             splits["train"] = with_more_sentences(splits, flags.data)
-        if name == "zero_shot":
+        if name in ("zero_shot", "few_reviews"):
             splits["train"] = splits["train"].remove_columns("label")
         for split, rows in splits.items():
             rows.to_parquet(flags.output_dir / name / f"{split}.parquet")

@@ -21,7 +21,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )
-for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE"):
+# A timeout that is set for a slow mirror can be too large for a socket to the stand-in.
+for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE", "HF_HUB_ETAG_TIMEOUT"):
     os.environ.pop(name, None)
 
 

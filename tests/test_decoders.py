@@ -32,7 +32,7 @@ def answers(task, inputs, top_k="best", model=None, processor=None, max_length=N
     model, processor = model or every_task.teacher(task), processor or every_task.processor(task)
     predictor = TorchPredictor(TASKS[task], model, processor, TASKS[task].decoder(model, processor, max_length))
     accepted = list(map(predictor.decoder.accept, inputs))
-    return predictor.decoder.answers(accepted, predictor.outputs(accepted), top_k, **options)
+    return predictor.decoder.respond(accepted, predictor._in_batches(32), top_k, **options)
 
 
 def assert_alike(ours, theirs, ignored=()):

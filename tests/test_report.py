@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_distill import GateError, Predictor, distill
 from hf_distill.cli import main
+from hf_distill.report.diagnosis import poor_calibration
 from tests import tiny
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
@@ -103,7 +104,10 @@ def test_a_timid_teacher_is_blamed_and_its_student_is_not():
     teacher = tiny.save(tiny.model(spread=0.02), "teacher")  # it gives every class a third
     data = write_splits("data", train=UNSEEN[:100], test=TEST)
     distill(teacher, "ngrams", data, "run", alpha=0.97, augment=0, max_drop=1, threads=1)
-    assert findings("run") == {"Weak teacher", "Poor calibration"}
+    assert findings("run") == {"Weak teacher"}  # and the n-grams do not inherit its doubt
+    timid = report_of("run")
+    timid["models"][-1]["metrics"]["calibration_error"] = 0.6
+    assert "60 points from its chance" in poor_calibration(timid)[0]
     assert re.search(r"is met: \d\d\.\d\d points of accuracy gained", Path("run/report.html").read_text())
 
 
