@@ -121,6 +121,7 @@ def test_a_small_model_is_cut_and_named_and_a_killed_search_goes_on(job, hub, mo
     finally:
         from huggingface_hub.constants import HF_HUB_CACHE
 
+        del hub.repositories[ENGLISH]  # or a later budget would download it again, for yet later ones to find
         shutil.rmtree(Path(HF_HUB_CACHE, f"models--{ENGLISH.replace('/', '--')}"))
 
     assert trainings == ["teacher-2x16", "all-MiniLM-L6-v2-2x8", "all-MiniLM-L6-v2-2x8"]
