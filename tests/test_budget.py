@@ -61,6 +61,17 @@ def test_where_one_split_has_labels_half_of_it_chooses_by_accuracy(job):
     assert report()["search"]["measure"] == "accuracy"
     assert report()["search"]["rows"] + report()["test_rows"] == len(SPLITS["test"])
 
+    def reported(rows):
+        flags = ["--data", str(tiny.write_csv("again.csv", rows)), "--output_dir", "again", "--overwrite"]
+        main(["report", "--teacher", str(job["teacher"]), "--student", "run/student", *flags])
+        return json.loads(Path("again/report.json").read_text())
+
+    again = reported(SPLITS["test"][::-1])
+    assert again["test_rows"] == report()["test_rows"]
+    assert again["models"][-1]["metrics"]["accuracy"] == report()["models"][-1]["metrics"]["accuracy"]
+    assert any("only the other half is scored" in note for note in again["notes"])
+    assert reported(SPLITS["validation"])["test_rows"] == len(SPLITS["validation"])
+
 
 def test_a_missed_budget_keeps_the_closest_and_shares_the_teacher_and_spares_the_test_rows(job, monkeypatch, capsys):
     taught, scored = [], []

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from hf_distill.data.rows import Rows
 from hf_distill.errors import DistillError
@@ -21,6 +22,8 @@ class Splits:
     validation_is_automatic: bool
     test_is_automatic: bool
     notes: list[str]
+    chosen_by: str | None
+    """Identifies the validation rows, if they are half of the given test split."""
 
 
 def complete_splits(given: Mapping[str, Rows], chooses_by_labels: bool = False) -> Splits:
@@ -43,8 +46,9 @@ def complete_splits(given: Mapping[str, Rows], chooses_by_labels: bool = False) 
         splits["test"] = splits.pop("validation")
         notes.append("With no test split, the validation split is the test set, and nothing is tuned on it.")
     only_test_has_labels = len(with_labels) == 1 and not labelled and rows.soft is None
+    chosen_by = None
     if chooses_by_labels and only_test_has_labels and (halves := _halved(splits["test"])):
-        splits |= halves
+        splits, chosen_by = splits | halves, _identity(halves["validation"])
         notes = [f"Only the {with_labels.pop()} split has labels, so it is halved: a validation and a test set."]
     missing = {name: bucket for name, bucket in BUCKET_OF.items() if name not in splits}
 
@@ -66,9 +70,18 @@ def complete_splits(given: Mapping[str, Rows], chooses_by_labels: bool = False) 
             f"{scored.sum()} usable rows leave none for the {empty[0]} split. Add rows (hundreds at the least, for a "
             "useful student), or give a folder of train, validation and test files."
         )
-    return Splits(
-        splits["train"], splits["validation"], splits["test"], "validation" in missing, "test" in missing, notes
-    )
+    parts = splits["train"], splits["validation"], splits["test"]
+    return Splits(*parts, "validation" in missing, "test" in missing, notes, chosen_by)
+
+
+def halved_again(test: Rows, chosen_by: str | None) -> dict[str, Rows]:
+    """The two splits that a budget made of these rows, or nothing if they are not the ones that it halved."""
+    halves = _halved(test) if chosen_by else {}
+    return halves if halves and _identity(halves["validation"]) == chosen_by else {}
+
+
+def _identity(rows: Rows) -> str:
+    return xxhash.xxh3_128_hexdigest(np.unique(rows.keys).tobytes())
 
 
 def _halved(rows: Rows) -> dict[str, Rows]:

@@ -11,6 +11,7 @@ import torch
 from hf_distill.arguments import DistillationArguments
 from hf_distill.console import quiet_libraries, say
 from hf_distill.data.rows import Rows
+from hf_distill.data.splits import halved_again
 from hf_distill.deploy.export import export_onnx, is_exported, recorded_length
 from hf_distill.deploy.precision import float_notes
 from hf_distill.deploy.validation import Examples
@@ -30,6 +31,8 @@ from hf_distill.workflows.loading import Loaded, load, load_metric, load_teacher
 from hf_distill.workflows.matching import describe_labels, match_labels, with_completions
 from hf_distill.workflows.reading import check_gates, read_data, read_inputs
 from hf_distill.workflows.settings import JobSettings, ReportSettings
+
+HALF_LEFT_OUT = "A budget chose this student by half of the test rows, so only the other half is scored."
 
 
 @dataclass
@@ -143,6 +146,8 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
                 "Name its columns with --text_column and --text_pair_column."
             )
         classes, splits = match_labels(settings, task, corpus, models, device, settings.max_length)
+        halves = halved_again(splits["test"], record.get("chosen_by"))
+        splits |= halves
         teacher = models["teacher"]
         decoder = teacher.predictor(classes.names, settings.max_length).decoder
         splits = {
@@ -174,6 +179,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             metric,
             scratch,
             settings.max_length,
+            notes=[HALF_LEFT_OUT] if halves else [],
         )
         report = make_report(comparison, settings, device, folder)
     enforce_gates(report, folder)

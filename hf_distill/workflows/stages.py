@@ -157,6 +157,8 @@ def _origins(job: Job) -> dict[str, Any]:
     """What the trainer cannot know of where a student came from."""
     added = len(job.lessons) - len(job.splits.train)
     origins: dict[str, Any] = {"teacher_labelled_rows": added} if added > 0 else {}
+    if job.splits.chosen_by:
+        origins["chosen_by"] = job.splits.chosen_by
     if job.earlier_teachers:
         first, *between = (each.model for each in job.earlier_teachers)
         origins["teachers"] = [describe_teacher(first)]
