@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import set_seed
 
@@ -54,6 +54,14 @@ class Candidate:
         return start(run, job, self.source, self.shape)
 
 
+class Measures(NamedTuple):
+    """A candidate's `cost` and `weights`, and about the size of its int8 file."""
+
+    cost: float
+    weights: float
+    megabytes: float
+
+
 def all_candidates(run: Run, job: Job) -> list[Candidate]:
     """Those that fit `max_size_mb`, with their vocabulary trimmed if they need that."""
     settings, teacher, found, sizes = run.settings, job.trained_teacher, [], []
@@ -72,7 +80,7 @@ def all_candidates(run: Run, job: Job) -> list[Candidate]:
             cost, weights, megabytes = _measures(source.model, shape, None)
             too_large = settings.max_size_mb is not None and megabytes > settings.max_size_mb
             if (too_large or wants_trimming) and can_trim(source.model, source.processor):
-                shape, megabytes = replace(shape, trimmed=True), _measures(source.model, shape, trimmed())[-1]
+                shape, megabytes = replace(shape, trimmed=True), _measures(source.model, shape, trimmed()).megabytes
             sizes.append(megabytes)
             if megabytes <= (settings.max_size_mb or megabytes):
                 own = None if source is teacher else source
@@ -151,8 +159,7 @@ def _shapes(source: Loaded, is_teacher: bool) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, float, float]:
-    """The cost, the layers' weights, and about the int8 file's megabytes."""
+def _measures(model: Any, shape: Shape, vocabulary: int | None) -> Measures:
     config = model.config
     width = shape.width or config.hidden_size
     weights = {name: each.numel() for name, each in model.named_parameters()}
@@ -167,7 +174,7 @@ def _measures(model: Any, shape: Shape, vocabulary: int | None) -> tuple[float, 
     layer, layers = in_layers / depth(model) * share**2, shape.layers or 1
     cost = layer * (layers - SKIPPED_OF_THE_LAST_LAYER * Shortcuts(model).reads_first_token)
     rows = in_tables / config.hidden_size - (config.vocab_size - vocabulary if vocabulary else 0)
-    return cost, layer * layers, ROOM_FOR_SCALES * (layer * layers + rows * width + rest * share**2) / 1e6
+    return Measures(cost, layer * layers, ROOM_FOR_SCALES * (layer * layers + rows * width + rest * share**2) / 1e6)
 
 
 def _names(name: str, source: Loaded | None, model: Any, shape: Shape) -> tuple[str, str]:
