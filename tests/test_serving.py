@@ -245,6 +245,14 @@ def test_timing_leaves_the_warm_up_out(monkeypatch):
     assert (measured.p50_ms, measured.p95_ms, measured.texts_per_second) == pytest.approx((2, 4.7, 1500))
 
 
+@pytest.mark.parametrize(("calls", "made"), [(300, 20), (50, 10)])
+def test_a_slow_model_is_timed_on_few_calls(monkeypatch, calls, made):
+    seen = []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: len(seen))
+    timing.time_calls(seen.append, ["a"], batch_size=1, calls=calls, seconds=3)
+    assert len(seen) == 1 + made  # one call uses up the warm-up's share
+
+
 def test_the_work_that_a_report_times_is_a_whole_call(exported):
     predictor = Predictor(exported)
     assert predictor.timed(["a film"]) == predictor(["a film"])

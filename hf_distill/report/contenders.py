@@ -31,7 +31,7 @@ NAMES = {
 ASSISTANT = "assistant_"
 """With its number of layers, the key and the folder of a cascade's step."""
 BATCH_SIZE = 32
-TIMED_TEXTS, TIMED_WRITINGS = 100, 10
+FEWEST_CALLS, TIMED_WRITINGS = 100, 10
 FEWEST_BULK_TEXTS, MOST_BULK_TEXTS = 8, 128
 SECONDS_TIMED = 3
 
@@ -62,7 +62,7 @@ class Contender:
             predictor = self.load()
             is_writing = predictor.decoder.generates
             predictor.timed(texts[: FEWEST_BULK_TEXTS if is_writing else BATCH_SIZE], BATCH_SIZE)
-        calls = TIMED_WRITINGS if is_writing else TIMED_TEXTS
+        calls = TIMED_WRITINGS if is_writing else max(FEWEST_CALLS, len(texts))
         alone = time_calls(predictor.timed, texts, 1, calls, math.inf if is_writing else SECONDS_TIMED)
         # A large model on long texts would take minutes over the most.
         count = int(np.clip(SECONDS_TIMED / 2 * alone.texts_per_second, FEWEST_BULK_TEXTS, MOST_BULK_TEXTS))

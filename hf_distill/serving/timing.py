@@ -13,6 +13,7 @@ import numpy as np
 from hf_distill.serving.manifest import WEIGHTS_SUFFIX
 
 WARM_UP_CALLS = 5
+ENOUGH_CALLS = 20
 TIMED_TOKENS = 16
 """What a model that generates writes in one timed call."""
 # key: (heading, format, whether the short table has it)
@@ -41,14 +42,14 @@ def time_calls(
 ) -> Timing:
     """Time `calls` batches after a warm-up. The same arguments give any two models the same batches.
 
-    A slow model stops once it has used `seconds` and made a fifth of the calls.
+    A slow model stops once it has used `seconds` and made `ENOUGH_CALLS`, or a fifth of fewer calls.
     """
     order = np.random.default_rng(0).permutation(len(texts)).tolist()
 
     def durations(most: int, limit: float) -> list[float]:
         stream, taken = cycle(order), list[float]()
         end = time.perf_counter() + limit
-        while len(taken) < most and (time.perf_counter() < end or len(taken) < most / 5):
+        while len(taken) < most and (time.perf_counter() < end or len(taken) < min(most / 5, ENOUGH_CALLS)):
             batch = [texts[index] for index in islice(stream, batch_size)]
             start = time.perf_counter()
             run(batch)
