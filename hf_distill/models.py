@@ -149,7 +149,7 @@ def can_download(name: str) -> bool:
     for weights in ("model.safetensors", "pytorch_model.bin"):
         try:
             hf_hub_download(name, weights)
-        except OSError:
+        except Exception:  # the errors of a proxy or a timeout are the HTTP client's own, and no OSError
             continue
         return True
     return False

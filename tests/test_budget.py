@@ -3,21 +3,24 @@ import math
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from hf_distill import DistillationTrainer, DistillError, GateError, Predictor, distill
+from hf_distill import DistillationTrainer, DistillError, GateError, Predictor, distill, export_onnx
 from hf_distill.cli import main
 from hf_distill.judging import Judge
-from hf_distill.models import fingerprint
+from hf_distill.models import can_download, fingerprint
 from hf_distill.report.selection import luck_margin
+from hf_distill.serving.manifest import INT8_FILE
 from hf_distill.students.checkpoints import ENGLISH
+from hf_distill.tasks import TASKS
 from hf_distill.teachers.live import LiveTeacher
-from hf_distill.training.audition import HOPELESS, OUT_OF_TIME, Audition, curve, projected
+from hf_distill.training.audition import FINISHED, HOPELESS, OUT_OF_TIME, Audition, curve, projected
 from hf_distill.workflows import budget, candidates, rationing, stages
 from hf_distill.workflows.preparation import prepared
-from tests import tiny
+from tests import every_task, tiny
 
 ROWS = tiny.reviews(330, seed=11)
 SPLITS = {"train": ROWS[:200], "validation": ROWS[200:270], "test": ROWS[270:]}
@@ -109,6 +112,11 @@ def test_a_missed_budget_keeps_the_closest_and_shares_the_teacher_and_spares_the
     with pytest.raises(SystemExit) as stop:
         main(["bench", "run/candidates", "--max_latency_ms", "0.0001", "--calls", "5"])
     assert stop.value.code == 3
+    assert all(f"<title>{name}" in Path("run/report.html").read_text() for name in tried())
+
+    distill(**job, student="ngrams", overwrite=True)
+    with pytest.raises(SystemExit, match="No budget chose the student"):
+        main(["bench", "run", "--max_latency_ms", "1000"])
 
 
 def test_a_small_model_is_cut_and_named_and_a_killed_search_goes_on(job, hub, monkeypatch):
@@ -201,6 +209,89 @@ def test_a_search_keeps_the_time_to_train_its_likeliest_candidate(job, monkeypat
         search._search()
     assert list(targets) == expected
     assert (targets[6] == -math.inf) == (len(expected) < 5)
+
+
+@pytest.mark.parametrize("drops", [[0.5], [0.7, 0.5], [0.7, 0.7, 0.5, 0.2]])
+def test_a_candidate_within_the_limit_but_not_its_margin_does_not_end_the_search(job, monkeypatch, drops):
+    """With a standard error of 1, the margin is 0.42 for up to two candidates, 0.61 for three and 0.74 for four."""
+
+    def tried_out(self, candidate, target, gives_way):
+        figures = {"score": 0, "drop": drops[len(self.trials)], "standard_error": 1, "p95_ms": 1, "size_mb": 1}
+        self.trials[candidate.name] = figures | {"outcome": FINISHED, "steps": 0, "minutes": 0, "curve": []}
+
+    monkeypatch.setattr(budget.Budget, "_try", tried_out)
+    with prepared(job | {"max_drop": 1, "small_models": ["none"]}) as (run, ready):
+        search = budget.Budget(run, ready)
+        search.plan()
+        search._search()
+    assert len(search.trials) == len(drops)
+
+
+def test_candidates_are_judged_by_their_int8_files(job):
+    folder = export_onnx(job["teacher"], "exported")
+    with prepared(job | {"max_drop": 1, "small_models": ["none"]}) as (run, ready):
+        yardstick = stages.yardstick(ready, run.args)
+        assert yardstick.measure(folder)["drop"] < 10
+        shutil.copy(export_onnx(tiny.save(tiny.model(), "untrained")) / INT8_FILE, folder / INT8_FILE)
+        assert yardstick.measure(folder)["drop"] > 30
+
+
+def test_a_latency_leaves_out_the_slower_candidates(job, monkeypatch):
+    latencies = {"ngrams": 1, "teacher-2x8": 2, "teacher-2x16": 3, "teacher-3x16": 4}
+    monkeypatch.setattr(candidates, "export_onnx", lambda *_, **__: None)
+    monkeypatch.setattr(candidates, "served_costs", lambda _, folder: {"p95_ms": latencies[folder.name]})
+    with prepared(job | {"max_latency_ms": 2.5, "small_models": ["none"]}) as (run, ready):
+        kept = candidates.fast_enough(run, ready, candidates.all_candidates(run, ready))
+    assert [each.name for each in kept] == ["ngrams", "teacher-2x8"]
+
+
+def test_a_budget_for_lora_has_no_ngrams(job):
+    pytest.importorskip("peft")
+    with prepared(job | {"max_drop": 1, "small_models": ["none"], "lora_rank": 2}) as (run, ready):
+        assert [each.name for each in candidates.all_candidates(run, ready)][:1] == ["teacher-2x8"]
+
+
+@pytest.mark.parametrize("task", ["token-classification", "regression", "causal-lm"])
+def test_a_budget_goes_by_another_tasks_own_metric(task, monkeypatch):
+    monkeypatch.setattr(candidates, "DEPTHS", (2,))
+    monkeypatch.setattr(candidates, "NARROWED", ())
+    options = {"max_size_mb": 5, "small_models": ["none"], "max_steps": 2, "threads": 1, "baseline": False}
+    distill(every_task.saved_teacher(task), None, every_task.write(task), "run", task=task, **options)
+    assert report()["search"]["measure"] == TASKS[task].main_metric
+    assert list(tried().values()) == [FINISHED]
+
+
+def test_a_zero_shot_teachers_budget_cuts_the_small_model_alone(job):
+    nli = tiny.save(tiny.teacher(classes=["contradiction", "neutral", "entailment"]), "nli")
+    small = tiny.save(tiny.model(layers=2, width=8, spread=0.05).base_model, "small")
+    options = {"class_names": tiny.CLASSES, "hypothesis_template": "it was {}.", "trim_vocabulary": True}
+    distill(**job | {"teacher": nli}, max_size_mb=5, small_models=[small], baseline=False, **options)
+    assert list(tried()) == ["ngrams", "small-2x8"]
+
+
+def test_a_proxy_that_refuses_is_a_model_that_cannot_be_downloaded(monkeypatch):
+    class ProxyError(Exception):
+        """Like the HTTP client's, no OSError."""
+
+    monkeypatch.setattr("hf_distill.models.hf_hub_download", mock.Mock(side_effect=ProxyError))
+    assert not can_download(ENGLISH)
+
+
+def test_ngrams_that_cannot_fit_every_row_keep_the_labelled_ones(job, taught, monkeypatch):
+    monkeypatch.setattr(stages, "MOST_ROWS", 250)
+    monkeypatch.setattr(stages, "make_trainer", making := mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        distill(**job, student="ngrams", unlabeled_data="more.csv", augment=3)
+    fitted = making.call_args.args[1]
+    assert (len(fitted), fitted.labelled.sum()) == (250, 200)
+
+
+def test_variants_that_the_teacher_never_reached_cost_no_epochs(job, taught, monkeypatch):
+    monkeypatch.setattr(stages, "train_student", training := mock.Mock(side_effect=KeyboardInterrupt))
+    del job["num_train_epochs"]
+    with pytest.raises(KeyboardInterrupt):
+        distill(**job, max_drop=1, max_minutes=26, transformers_only=True, small_models=["none"], augment=3)
+    assert training.call_args.args[3].num_train_epochs == 6
 
 
 def test_a_search_that_runs_out_of_time_says_so_and_can_go_on(job, monkeypatch):

@@ -285,3 +285,4 @@ def test_a_search_runs_the_teacher_once_resumes_and_is_replayed(monkeypatch):
     main(["run", "--config", "tuned/config.yaml"])
     assert record("tuned/best/student")["settings"]["temperature"] == best.temperature
     assert sum(taught) == record("tuned/best/student")["data"]["rows"]
+    assert 20 * best.max_steps <= 6 * record("tuned/best/student")["steps"]

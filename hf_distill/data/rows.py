@@ -93,12 +93,15 @@ class Rows:
         return replace(self, labels=_as_array(labels), labelled=_labelled(labels))
 
     def sample(self, count: int, characters: int | None = None) -> Rows:
-        """So many random rows. Of long texts fewer are taken, to hold about so many characters."""
-        sample = self[np.random.default_rng(0).permutation(len(self))[:count]]
+        return self[np.random.default_rng(0).permutation(len(self))[:count]].first(count, characters)
+
+    def first(self, count: int, characters: int | None) -> Rows:
+        """So many rows. Of long texts fewer are taken, to hold about so many characters."""
+        rows = self[:count]
         if characters is None or self.store.features.type.field(0).type == TYPES[bytes]:
-            return sample
-        sizes = np.cumsum([sum(map(len, parts(text))) for text, _ in sample])
-        return sample[: max(LEAST_SAMPLED, int(np.searchsorted(sizes, characters, "right")))]
+            return rows
+        sizes = np.cumsum([sum(map(len, parts(text))) for text, _ in rows])
+        return rows[: max(LEAST_SAMPLED, int(np.searchsorted(sizes, characters, "right")))]
 
     def glimpse(self) -> Rows:
         """A sample that even a large teacher answers in seconds."""

@@ -25,6 +25,8 @@ def time_candidates(
     place: Path, read: Callable[[str], Sequence[Any] | None], threads: int | None, calls: int, provider: str
 ) -> list[Timed]:
     """The best first. `place` is a run's folder, its candidates' folder, or one exported model."""
+    if (student := read_manifest(place / "student")) and "candidate" not in student:
+        raise DistillError(f"No budget chose the student of {place}. To time that one alone, give {place / 'student'}.")
     found = sorted([*place.glob("[!.]*/"), *place.glob(f"{CANDIDATES_FOLDER}/[!.]*/")])
     scores = {each: record["score"] for each in found if (record := read_manifest(each).get("candidate"))}
     scores = {each: score for each, score in scores.items() if each.parent != place} or scores  # not the winner's copy

@@ -82,7 +82,8 @@ class Budget:
         self.deadline = time.monotonic() + 60 * (run.settings.max_minutes - self._minutes())
         self.yardstick = stages.yardstick(job, run.args)
         splits = replace(job.splits, validation=self.yardstick.rows)
-        self.judged = replace(job, splits=splits, lessons=self.ration.of(job))
+        variants = job.variants if self.ration.rows > job.first_variant else 0  # the epochs allow for them
+        self.judged = replace(job, splits=splits, lessons=self.ration.of(job), variants=variants)
         self.passed_over: list[str] = []
         for name, candidate in self.candidates.items():
             if self.trials.get(name, {"outcome": OUT_OF_TIME})["outcome"] != OUT_OF_TIME or self._is_over():
@@ -171,7 +172,8 @@ class Budget:
         return bool(self.trials) and (is_met or time.monotonic() > self.deadline)
 
     def _margin(self, trial: Trial) -> float:
-        return luck_margin(trial["standard_error"], len(self.trials))
+        """Even the first is the best of several: of its checkpoints, or of its penalties."""
+        return luck_margin(trial["standard_error"], max(2, len(self.trials)))
 
     def _rank(self, trial: Trial) -> tuple[float, float, float]:
         """How far it is past the limits of the machine, then past that of accuracy, and then what is optimised."""

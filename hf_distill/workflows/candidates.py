@@ -65,7 +65,7 @@ class Measures(NamedTuple):
 def all_candidates(run: Run, job: Job) -> list[Candidate]:
     """Those that fit `max_size_mb`, with their vocabulary trimmed if they need that."""
     settings, teacher, found, sizes = run.settings, job.trained_teacher, [], []
-    if job.task.is_one_class_for_a_text and not settings.transformers_only:
+    if job.task.is_one_class_for_a_text and not (settings.transformers_only or settings.lora_rank):
         bag = bag_of_ngrams(
             job.task, teacher.processor, teacher, job.classes.names, len(job.lessons), settings.max_size_mb
         )

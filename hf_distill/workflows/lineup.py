@@ -127,7 +127,7 @@ def check_student(run: Run, teacher: Loaded | None, student: Loaded | None) -> N
         check_depth(each, (teacher or source).model)
     if any(each is not None for each in widths):
         narrow_config(source.model, *widths)
-    if settings.trim_vocabulary:
+    if settings.trim_vocabulary and not (settings.is_budget and source.is_plain):  # then only small models are cut
         check_trimmable(source.model, source.processor)
     plan = LossPlan(run.args, bool(teacher or run.args.soft_label_column or run.args.teacher_ema), lambda: 0)
     if plan.on_features and (settings.student == NGRAMS or settings.is_budget or settings.hypothesis_template):

@@ -67,6 +67,11 @@ class Job:
         assert self.teacher is not None
         return self.teacher
 
+    def by_priority(self) -> np.ndarray:
+        """The lessons' places: labelled rows, other real texts, then variants. Shuffled, as a file may be sorted."""
+        shuffled = np.random.default_rng(0).permutation(len(self.lessons))
+        return shuffled[np.lexsort((~self.lessons.labelled[shuffled], shuffled >= self.first_variant))]
+
     def teacher_may_know_the_data(self) -> bool:
         """Whether it may have been trained on rows that were held out here."""
         if self.teacher is None or self.teacher.is_plain:

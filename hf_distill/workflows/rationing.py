@@ -29,7 +29,7 @@ class Ration:
     """The limit that it was made under."""
 
     def of(self, job: Job) -> Rows:
-        return job.lessons[np.sort(_by_priority(job)[: self.rows])]
+        return job.lessons[np.sort(job.by_priority()[: self.rows])]
 
 
 def extended(ration: Ration, run: Run, job: Job, candidate: Candidate) -> Ration:
@@ -40,7 +40,7 @@ def extended(ration: Ration, run: Run, job: Job, candidate: Candidate) -> Ration
     if total <= FEWEST_ROWS or job.task.generates or run.args.max_steps > 0:
         return Ration(total)
     deadline = began + 60 * (SHARE_OF_THE_TIME * limit - ration.minutes)
-    rows, done = job.lessons[_by_priority(job)], ration.rows
+    rows, done = job.lessons[job.by_priority()], ration.rows
     student, args = candidate.start(run, job)[0], run.arguments({}, job.scratch / "ration")
     with progress("Running the teacher", total=total, done=done) as bar:
         while done < total and (not done or time.monotonic() < deadline):
@@ -60,9 +60,3 @@ def extended(ration: Ration, run: Run, job: Job, candidate: Candidate) -> Ration
             else:
                 done += len(part)
     return Ration(done, ration.minutes + (time.monotonic() - began) / 60, limit)
-
-
-def _by_priority(job: Job) -> np.ndarray:
-    """Labelled rows, other real texts, then variants. Each kind is shuffled, since a file may be sorted by class."""
-    shuffled = np.random.default_rng(0).permutation(len(job.lessons))
-    return shuffled[np.lexsort((~job.lessons.labelled[shuffled], shuffled >= job.first_variant))]

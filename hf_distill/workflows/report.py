@@ -147,7 +147,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             )
         classes, splits = match_labels(settings, task, corpus, models, device, settings.max_length)
         halves = halved_again(splits["test"], record.get("chosen_by"))
-        splits |= halves
+        splits = {**splits, **halves}
         teacher = models["teacher"]
         decoder = teacher.predictor(classes.names, settings.max_length).decoder
         splits = {

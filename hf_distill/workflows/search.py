@@ -122,7 +122,8 @@ def _reused(run: Run, job: Job) -> dict[str, Any]:
     root = run.folder.root.resolve()
     reused = {"output_dir": root / "best", "teacher_cache_dir": Path(run.args.teacher_cache_dir).resolve()}
     if job.teacher and not job.teacher.trained:
-        return reused | {"teacher": [run.folder.teacher, *run.settings.teachers[1:]], "teacher_image_size": None}
+        done = dict.fromkeys(("teacher_image_size", "teacher_epochs"))
+        return reused | done | {"teacher": [run.folder.teacher, *run.settings.teachers[1:]]}
     return reused
 
 

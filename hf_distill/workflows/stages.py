@@ -91,7 +91,7 @@ def train_student(
 ) -> dict[str, Any]:
     """Train and save it, and return what later stages need to know of the training."""
     is_ngrams = isinstance(student.model, NgramsForSequenceClassification)
-    rows = job.lessons.sample(MOST_ROWS, MOST_CHARACTERS) if is_ngrams else job.lessons
+    rows = job.lessons[job.by_priority()].first(MOST_ROWS, MOST_CHARACTERS) if is_ngrams else job.lessons
     # Its penalty has to be chosen by something. This moves the teacher, so it comes before a trainer places that.
     needs_answers = is_ngrams and job.teacher and not job.splits.validation.labelled.any()
     answered = yardstick(job, args).rows if needs_answers else None
