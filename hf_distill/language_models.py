@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import GenerationConfig
 
 from hf_distill.errors import DistillError
 from hf_distill.losses.chunked import TokenLogits
@@ -17,17 +18,6 @@ from hf_distill.serving.generating import NO_TOKEN
 from hf_distill.serving.sequences import Sampling
 
 HEAD_TOLERANCE = 0.02
-PLAIN_DECODING: dict[str, Any] = {
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "use_cache": True,
-    "cache_implementation": None,
-}
-"""Whatever a checkpoint's own generation settings say."""
 
 _heads_checked: WeakSet[nn.Module] = WeakSet()
 
@@ -111,6 +101,19 @@ def _check_head(model: Any, seen: _Head, first: Tensor) -> None:
     _heads_checked.add(model)
 
 
+@contextmanager
+def _plain_decoding(model: Any) -> Iterator[None]:
+    """`generate` takes whatever it is not told from the checkpoint, such as beams and banned n-grams."""
+    settings = vars(model.generation_config)  # in place, since an adapter's wrapper shares it with the model
+    own = dict(settings)
+    settings |= vars(GenerationConfig())
+    try:
+        yield
+    finally:
+        settings.clear()
+        settings |= own
+
+
 @torch.no_grad()
 def write(
     model: Any,
@@ -126,12 +129,13 @@ def write(
     options: dict[str, Any] = {"do_sample": bool(sampling.temperature), "suppress_tokens": list(banned) or None}
     if sampling.temperature:
         options |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or 0}
-    options |= {"decoder_input_ids": start} if settings["start_ids"] else {}
+    if settings["start_ids"]:
+        options |= {"decoder_input_ids": start, "decoder_start_token_id": settings["start_ids"][0]}
     # The least number of tokens is no way to go on: it would also change which ones are chosen.
     options |= {"eos_token_id": stops or [NO_TOKEN], "pad_token_id": settings["pad_token_id"]}
-    with torch.random.fork_rng(devices=[ids.device] if ids.is_cuda else []):
+    with torch.random.fork_rng(devices=[ids.device] if ids.is_cuda else []), _plain_decoding(model):
         if sampling.seed is not None:
             torch.manual_seed(sampling.seed)
-        tokens = model.generate(**prompts, max_new_tokens=count, **PLAIN_DECODING | options)[:, start.shape[1] :]
+        tokens = model.generate(**prompts, max_new_tokens=count, use_cache=True, **options)[:, start.shape[1] :]
     stopped = torch.isin(tokens, ids.new_tensor(stops)).long()
     return tokens.masked_fill(stopped.cumsum(1) > stopped, NO_TOKEN)

@@ -6,6 +6,7 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+import yaml
 from tokenizers.processors import TemplateProcessing
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling
@@ -17,6 +18,8 @@ from hf_distill.losses import chunked
 from hf_distill.packing import PACKABLE, packing
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks import TASKS
+from hf_distill.workflows.preparation import prepared
+from hf_distill.workflows.search import search
 from tests import tiny, writers
 from tests.writers import END, said
 
@@ -145,6 +148,17 @@ def test_only_completions_and_answers_are_scored():
         assert scored(trainer)[0][1] == answers
 
 
+def test_the_turns_past_a_sliding_window_are_scored_up_to_the_longest_chat(monkeypatch):
+    def answers():
+        rows = [{"messages": [said("user", "it"), said("assistant", "bad")] * 6}]
+        trainer = writers.trainer("mistral", rows, model=writers.model("mistral", sliding_window=32))
+        return "".join(part for _, part in scored(trainer)).count("bad<end>")
+
+    assert answers() == 6
+    monkeypatch.setattr("hf_distill.serving.sequences.LONGEST_CHAT", 1)
+    assert answers() == 2
+
+
 def test_a_long_text_is_scored_once_in_windows():
     text = " ".join(each for each, _ in tiny.reviews(10))
     trainer = writers.trainer("llama", [{"text": text}], max_length=16)
@@ -202,6 +216,25 @@ def test_the_teacher_completes_prompts_once():
     assert (scored(again), calls) == (expected, [])
 
 
+def test_a_checkpoints_own_generation_settings_are_not_used_and_are_kept():
+    teacher, prompt = writers.teacher(), writers.pairs()[0]["prompt"]
+    expected = greedy(teacher, writers.tokenizer(), prompt, 5)
+    teacher.generation_config.bad_words_ids = banned = [[token] for token in range(3, writers.SIZE - 1)]
+    assert greedy(teacher, writers.tokenizer(), prompt, 5) != expected
+
+    trainer = writers.trainer("llama", [{"prompt": prompt}], teacher_model=teacher, max_new_tokens=5)
+    assert scored(trainer) == [(prompt, expected)]
+    assert teacher.generation_config.bad_words_ids == banned
+
+
+def test_a_run_reports_that_its_student_has_another_tokenizer():
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in writers.pairs(60)))
+    teacher = tiny.save(writers.teacher(vocab_size=300), "teacher", writers.tokenizer(300))
+    options = {"max_steps": 1, "max_new_tokens": 3, "threads": 1, "baseline": False}
+    result = distill(teacher, writers.save(writers.model(), "student"), "pairs.jsonl", "run", **options)
+    assert any("another tokenizer" in note for note in json.loads(result.report_path.read_text())["notes"])
+
+
 def test_a_teacher_with_another_tokenizer_teaches_by_its_text_and_says_so(capsys):
     other = writers.tokenizer(280)
     teacher = writers.teacher(vocab_size=280)
@@ -213,9 +246,9 @@ def test_a_teacher_with_another_tokenizer_teaches_by_its_text_and_says_so(capsys
     assert "another tokenizer" in Path("student/README.md").read_text()
 
 
-def labelled(architecture="llama", rows=None, flags=()):
+def labelled(architecture="llama", rows=None, flags=(), **options):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows or writers.pairs()))
-    teacher = writers.save(writers.teacher(architecture), "teacher")
+    teacher = writers.save(writers.teacher(architecture, **options), "teacher")
     main(["label", "--teacher", str(teacher), "--data", "rows.jsonl", "--output", "labelled.jsonl", *flags])
     return [json.loads(line) for line in Path("labelled.jsonl").read_text().splitlines()]
 
@@ -229,8 +262,8 @@ def test_stored_top_tokens_give_the_loss_with_the_rest_as_one_outcome(architectu
         architecture, rows, teacher_model=None, soft_label_column="soft_labels", alpha=1, temperature=1
     )
     q, p = (
-        torch.cat([whole_logits(each, row)[0] for row in rows[:8]]).softmax(-1)
-        for each in (trainer.model, writers.teacher(architecture))
+        torch.cat([whole_logits(each, row)[0] for row in rows[:8]])[:, :size].softmax(-1)
+        for each, size in ((trainer.model, None), (writers.teacher(architecture), len(trainer.processing_class)))
     )
     ids = p.topk(32).indices
     q, p = (torch.cat([top := each.gather(1, ids), 1 - top.sum(1, True)], 1) for each in (q, p))
@@ -249,6 +282,14 @@ def test_a_run_learns_from_stored_tokens_without_the_teacher_and_refuses_changed
     assert "soft" in str(json.loads(result.report_path.read_text())["loss"]["terms"])
     with pytest.raises(DistillError, match="made for other tokens"):
         writers.trainer("llama", [rows[0] | {"completion": " no"}], teacher_model=None, soft_label_column="soft_labels")
+    with pytest.raises(DistillError, match="another prompt than 'a plot'"):
+        writers.trainer("llama", [rows[0] | {"prompt": "a plot"}], teacher_model=None, soft_label_column="soft_labels")
+
+
+def test_stored_tokens_suit_a_chat_whose_keys_were_sorted_and_a_student_without_the_padding():
+    rows = labelled(rows=writers.chats(4), vocab_size=writers.SIZE + 64)
+    rows = json.loads(json.dumps(rows, sort_keys=True))
+    assert tiny.loss(writers.trainer("llama", rows, teacher_model=None, soft_label_column="soft_labels")) > 0
 
 
 def test_a_lora_student_trains_its_adapters_alone_and_is_saved_merged():
@@ -296,6 +337,8 @@ def test_a_stream_of_texts_trains_like_the_same_rows_stored():
     rows = datasets.Dataset.from_list(writers.pairs())
     stream = writers.trained(train_dataset=rows.to_iterable_dataset(), max_steps=2)
     assert tiny.distance(stream, writers.trained(max_steps=2)) < 1e-6
+    with pytest.raises(DistillError, match="Drop dataloader_num_workers"):
+        writers.trainer(train_dataset=rows.to_iterable_dataset(), max_steps=2, dataloader_num_workers=1)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2", "t5", "bart"])
@@ -416,3 +459,7 @@ def test_teacher_epochs_fine_tune_a_language_model_before_it_teaches():
     tuned, student = map(AutoModelForCausalLM.from_pretrained, (result.teacher_dir, result.student_dir))
     assert not tuned.lm_head.weight.equal(writers.teacher().lm_head.weight)
     assert student.get_input_embeddings().weight.equal(tuned.get_input_embeddings().weight)
+
+    config = search(1, teacher="teacher", data="pairs.jsonl", output_dir="search", max_steps=4, **options)
+    with prepared(yaml.safe_load(config.read_text())) as (_, best):
+        assert best.teacher.trained

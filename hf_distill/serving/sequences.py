@@ -13,6 +13,8 @@ from hf_distill.serving.chat import render
 from hf_distill.serving.tokenizing import Tokens, Vocabulary
 
 UNSCORED = -100
+LONGEST_CHAT = 32_768
+"""In tokens, unless the model reads more. Each turn renders all before it, so the time grows with their square."""
 type Ids = list[int]
 
 
@@ -132,7 +134,7 @@ class Sequences(Tokens):
                 yield Line(ids, labels)
                 labels = []
             ids, labels = prompt + answer, labels + [UNSCORED] * (len(prompt) - len(labels)) + answer
-            if len(ids) > self.settings["context"]:  # no model reads the later turns with the start of their chat
+            if len(ids) > max(LONGEST_CHAT, self.settings["context"]):
                 break
         yield Line(ids, labels)
 

@@ -93,6 +93,11 @@ class ExchangeEncoder:
 
         options = {"batched": True, "batch_size": ROWS_AT_A_TIME, "remove_columns": names}
         if is_stream:
+            if self.args.dataloader_num_workers:
+                raise DistillError(
+                    "A stream of texts is tokenized beside the teacher, which may have to complete them. Drop "
+                    "dataloader_num_workers, or tokenize the stream yourself."
+                )
             return dataset.map(tokenized, **options)
         if not isinstance(dataset, datasets.Dataset):
             if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
@@ -129,7 +134,8 @@ class ExchangeEncoder:
         for exchange in exchanges:
             lines = feeder.lines(exchange)
             targets = list(map(feeder.targets, lines))
-            records = read_cell(exchange.soft_label, [token for own in targets for token in own]) if stored else None
+            scored = [token for own in targets for token in own]
+            records = read_cell(exchange.soft_label, exchange, scored) if stored else None
             for line, own in zip(lines, targets):
                 if training and self.unknown and (found := self.unknown.keys() & {*line.ids, *own}):
                     raise DistillError(
