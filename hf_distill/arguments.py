@@ -2,17 +2,20 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
 from hf_distill import parsing
+from hf_distill.console import say
 from hf_distill.errors import DistillError, listed
 from hf_distill.losses import FEATURE_LOSSES, OUTPUT_LOSSES
 from hf_distill.serving.sequences import Sampling
 
 SHARDED = "sharded"
+_say_once = cache(say)
 
 
 def option(default: Any, description: str, **parser_options: Any) -> Any:
@@ -108,6 +111,13 @@ class DistillationArguments(TrainingArguments):
         self._check_placing()
         super().__post_init__()
         self._check_sharding()
+        if super().n_gpu > 1:
+            _say_once(f"Training uses one of {super().n_gpu} GPUs. Start it with `accelerate launch` to use them all.")
+
+    @property
+    def n_gpu(self) -> int:
+        """Never several for a process. `DataParallel` would multiply the batch, and cannot run a language model."""
+        return min(1, int(super().n_gpu))
 
     def _check_writing(self) -> None:
         self.on_policy, self.jsd_beta = float(self.on_policy), float(self.jsd_beta)

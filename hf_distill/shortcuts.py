@@ -119,15 +119,16 @@ def _first_tokens(_module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tenso
 @contextmanager
 def _first_token_repeated(module: nn.Module) -> Iterator[None]:
     """The module runs on the first token, and its caller still gets the length that it expects."""
-    lengths: dict[object, int] = {}  # by device, since DataParallel runs these hooks in a thread for each
+    length = 0
 
     def narrow(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        lengths[inputs[0].device] = inputs[0].shape[1]
+        nonlocal length
+        length = inputs[0].shape[1]
         return _first_tokens(module, inputs)
 
     def repeat(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         # A copy: on a view without strides, the backward pass of a CPU's fused attention is 25 times slower.
-        return output.repeat(1, lengths[output.device], 1)
+        return output.repeat(1, length, 1)
 
     with module.register_forward_pre_hook(narrow), module.register_forward_hook(repeat):
         yield

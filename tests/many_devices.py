@@ -2,6 +2,8 @@
 
 import os
 import sys
+from pathlib import Path
+from unittest import mock
 
 import datasets
 import torch
@@ -11,6 +13,7 @@ from accelerate.state import AcceleratorState
 from hf_distill.cli import main
 from hf_distill.training import checkpoints
 from hf_distill.training.progress import ProgressBar
+from hf_distill.workflows.labellers import ClassLabeller
 from tests import tiny, writers
 from tests.interrupted import die_at
 
@@ -101,7 +104,9 @@ def resumed(*words):
     for folder in ("killed", "whole"):
         main([*words, "--output_dir", folder])
         torch.distributed.barrier()
-    main(["label", *words[1:5], "--output", "by_two.jsonl"])
+    with mock.patch.object(ClassLabeller, "cells", autospec=True, side_effect=ClassLabeller.cells) as cells:
+        main(["label", *words[1:5], "--output", "by_two.jsonl"])
+    Path(f"labelled_by_{os.environ['RANK']}").write_text(str(sum(len(call.args[2]) for call in cells.mock_calls)))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import TrainingArguments
 
 from hf_distill import DistillError
 from hf_distill.cli import main
@@ -71,6 +73,7 @@ def test_a_run_goes_on_after_a_process_is_killed_and_two_label_as_one(trained_te
     resumed, whole = (load_file(f"{name}/student/model.safetensors") for name in ("killed", "whole"))
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 
+    assert [Path(f"labelled_by_{rank}").read_text() for rank in "01"] == ["50", "50"]
     main(["label", *given, "--output", "by_one.jsonl"])
     one, two = (list(map(json.loads, Path(f"by_{n}.jsonl").read_text().splitlines())) for n in ("one", "two"))
     for expected, row in zip(one, two, strict=True):
@@ -86,6 +89,25 @@ def test_a_teacher_in_lower_precision_teaches_alike_and_the_given_one_keeps_its_
     )
     assert (plain.teacher_model.dtype, halved.teacher_model.dtype) == (torch.float32, torch.bfloat16)
     assert tiny.loss(halved) == pytest.approx(tiny.loss(plain), rel=0.03)
+
+
+def test_without_a_launcher_one_gpu_of_several_gets_the_batch(monkeypatch, capsys):
+    monkeypatch.setattr(TrainingArguments, "n_gpu", property(lambda _: 3))
+    args = tiny.arguments(per_device_train_batch_size=4)
+    assert (args.n_gpu, args.train_batch_size) == (1, 4)
+    assert "one of 3 GPUs" in capsys.readouterr().out
+
+
+def test_zero_stage_3_is_refused(monkeypatch):
+    set_up = TrainingArguments.__post_init__
+
+    def with_stage_3(args):
+        set_up(args)
+        args.deepspeed_plugin = SimpleNamespace(zero_stage=3)
+
+    monkeypatch.setattr(TrainingArguments, "__post_init__", with_stage_3)
+    with pytest.raises(DistillError, match="Use stage 2"):
+        tiny.arguments()
 
 
 def test_a_device_that_is_not_there_is_named():

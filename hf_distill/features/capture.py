@@ -42,7 +42,7 @@ class Capture:
         self.role, self.names = role, names
         self.options = {"output_hidden_states": True} if any(name.startswith(HIDDEN) for name in names) else {}
         self.modules = {name: _find(model, name, role) for name in names if not name.startswith(HIDDEN)}
-        self.seen: dict[tuple[str, object], Tensor] = {}  # by device too, since DataParallel has a thread for each
+        self.seen: dict[str, Tensor] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -58,12 +58,11 @@ class Capture:
             output = pad_packed_sequence(output, batch_first=True)[0] if is_packed else next(iter(_values(output)))
         # A copy, since a ReLU or a residual sum may follow in place. DeBERTa's later calls are for positions.
         feature = output if third is None else output.chunk(len(PROJECTIONS), -1)[third]
-        self.seen.setdefault((name, output.device), feature.clone())
+        self.seen.setdefault(name, feature.clone())
 
     def features(self, outputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        device = next((value.device for value in outputs.values() if isinstance(value, Tensor)), None)
-        found = {name: value for (name, place), value in self.seen.items() if device in (None, place)}
-        found |= {feature_name(layer): state for layer, state in enumerate(outputs.get(states_field(outputs)) or ())}
+        states = outputs.get(states_field(outputs)) or ()
+        found = self.seen | {feature_name(layer): state for layer, state in enumerate(states)}
         if missing := [name for name in self.names if name not in found]:
             raise DistillError(
                 f"The {self.role} did not compute {listed(missing)}. Map a layer that it has, or a module that its "

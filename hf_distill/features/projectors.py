@@ -60,14 +60,11 @@ class Projectors(nn.Module):
     def running(self, student: nn.Module) -> Iterator[None]:
         """A forward pass inside the block returns the features too, for `take`."""
 
-        def append(module: nn.Module, _inputs: Any, returned: Any) -> Any:
+        def append(_module: nn.Module, _inputs: Any, returned: Any) -> Any:
             # They travel in an existing field, because DDP rebuilds the output object and fails on a key that it lacks.
-            outputs, projectors = (
-                as_outputs(returned),
-                getattr(_host(module), ATTRIBUTE, self),
-            )  # DataParallel has copies
+            outputs = as_outputs(returned)
             field = states_field(outputs)
-            outputs[field] = (*(outputs.get(field) or ()), *projectors(outputs))
+            outputs[field] = (*(outputs.get(field) or ()), *self(outputs))
             return outputs
 
         with self.capture.recording(), student.register_forward_hook(append):

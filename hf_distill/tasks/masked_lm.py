@@ -131,8 +131,6 @@ class MaskedLM(Task):
         return {POSITIONS: order.masked_fill(~scored.gather(1, order), -1)}
 
     def forward(self, model: Any, module: Any, inputs: Batch, names: frozenset[str] | None, **options: Any) -> Any:
-        if isinstance(model, torch.nn.DataParallel):
-            raise DistillError("A masked LM cannot be split by DataParallel. Start it with `accelerate launch`.")
         positions = inputs[POSITIONS].clamp(min=0)[..., None]
         others = {name: value for name, value in inputs.items() if name != POSITIONS}
         with _projecting(module, lambda states: states.take_along_dim(positions, 1)) as narrowed:

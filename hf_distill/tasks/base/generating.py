@@ -185,8 +185,6 @@ class Generating(Task):
         return {SCORED: self.labels(batch)}
 
     def forward(self, model: Any, module: Any, inputs: Batch, names: frozenset[str] | None, **options: Any) -> Any:
-        if isinstance(model, torch.nn.DataParallel):
-            raise DistillError("A language model cannot be split by DataParallel. Start it with `accelerate launch`.")
         others = {name: value for name, value in inputs.items() if name != SCORED}
         run = partial(call, model, others, names, use_cache=False, **options)
         return with_lazy_logits(run, module, inputs[SCORED] != NO_LABEL)
