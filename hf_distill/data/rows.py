@@ -93,6 +93,7 @@ class Rows:
         return replace(self, labels=_as_array(labels), labelled=_labelled(labels))
 
     def sample(self, count: int, characters: int | None = None) -> Rows:
+        """The `first` of a shuffled order, which is always the same."""
         return self[np.random.default_rng(0).permutation(len(self))[:count]].first(count, characters)
 
     def first(self, count: int, characters: int | None) -> Rows:
