@@ -28,6 +28,8 @@ from hf_distill.workflows.rationing import Ration, extended
 from hf_distill.workflows.run import Run
 
 EVALUATIONS = 4
+GAIN_OF_SIZE = 0.5
+"""Four times the layers halve the points lost. On the validation rows of SST-2 and THUCNews they did a little more."""
 SHOWN = ("outcome", "score", "drop", "margin", "p95_ms", "size_mb", "minutes")
 type Trial = dict[str, Any]
 
@@ -54,9 +56,8 @@ class Budget:
         # Cheap ones first if any that is good enough will do, and otherwise large ones, which are likely the best.
         order = fitting if self.wants_speed else sorted(fitting, key=lambda each: (each.name != NGRAMS, -each.cost))
         self.candidates = {each.name: each for each in order}
-        small = [each for each in fitting if each.source and each.weights]
-        self.last_resort = small[-1] if small and self.wants_speed else None
-        """The largest that is cut from a small model, which is the most accurate for its time."""
+        self.small = [each for each in fitting if each.source and each.weights and self.wants_speed]
+        """Those that are cut from a small model, which are the most accurate for their time."""
 
     def choose(self) -> Loaded:
         """Leaves the winner in the run's folder, and returns it as it was before its training."""
@@ -88,11 +89,11 @@ class Budget:
         for name, candidate in self.candidates.items():
             if self.trials.get(name, {"outcome": OUT_OF_TIME})["outcome"] != OUT_OF_TIME or self._is_over():
                 continue
-            if self._crowds_out_the_last_resort(candidate):
+            if self._crowds_out(candidate, likeliest := self._likeliest()):
                 self.passed_over.append(name)
                 continue
             is_last = name == [*self.candidates][-1]
-            target = -math.inf if self.passed_over and candidate is self.last_resort else self._target()
+            target = -math.inf if self.passed_over and candidate is likeliest else self._target()
             self._try(candidate, target, gives_way=not (self.wants_speed or is_last))
         # Dropping them was a bet that another would do, so without one the likeliest gets its whole training.
         hopes = {
@@ -115,13 +116,24 @@ class Budget:
         run.finish_stage(stage, asdict(ration))
         return ration
 
-    def _crowds_out_the_last_resort(self, candidate: Candidate) -> bool:
+    def _likeliest(self) -> Candidate | None:
+        """The one whose training the search keeps time for: the smallest that should do, or else the largest."""
+        finished = [each for each in self.small if self.trials.get(each.name, {}).get("outcome") == FINISHED]
+        for known in finished[-1:]:
+            trial = self.trials[known.name]
+            for each in self.small[self.small.index(known) + 1 :]:
+                drop = trial["drop"] * (known.weights / each.weights) ** GAIN_OF_SIZE + self._margin(trial)
+                if each.name not in self.trials and drop <= self.limits["max_drop"]:
+                    return each
+        return self.small[-1] if self.small else None
+
+    def _crowds_out(self, candidate: Candidate, likeliest: Candidate | None) -> bool:
         """Whether even a first look at it would leave too little time for a training that otherwise fits."""
         timed = [(self.candidates[name].weights, trial) for name, trial in self.trials.items() if trial["steps"]]
-        if not (timed and self.last_resort and candidate.cost < self.last_resort.cost):
+        if not (timed and likeliest and candidate.cost < likeliest.cost):
             return False
         pace = statistics.median(60 * each["minutes"] * each["planned"] / each["steps"] / size for size, each in timed)
-        spare = self.deadline - time.monotonic() - pace * self.last_resort.weights
+        spare = self.deadline - time.monotonic() - pace * likeliest.weights
         return bool(self.passed_over) or 0 <= spare < pace * candidate.weights / EVALUATIONS
 
     def _try(self, candidate: Candidate, target: float, gives_way: bool) -> None:
