@@ -211,6 +211,18 @@ def test_a_search_keeps_the_time_to_train_its_likeliest_candidate(job, monkeypat
     assert (targets[6] == -math.inf) == (len(expected) < 5)
 
 
+def test_the_likeliest_candidate_is_the_smallest_that_a_finished_one_promises_enough_of(job, monkeypatch):
+    """One layer's drop shrinks by 1.41, 1.73 and 2 for two, three and four layers. The margin is 0.42."""
+    monkeypatch.setattr(candidates, "DEPTHS", (1, 2, 3, 4, 6))
+    small = tiny.save(tiny.model(layers=6, width=8, spread=0.05).base_model, "small")
+    with prepared(job | {"max_drop": 1.42, "small_models": [small]}) as (run, ready):
+        search = budget.Budget(run, ready)
+        search.plan()
+    for drop, layers in ((1.3, 2), (1.6, 3), (1.9, 4), (8, 6)):
+        search.trials = {"small-1x8": {"outcome": FINISHED, "drop": drop, "standard_error": 1}}
+        assert search._likeliest().shape.layers == layers
+
+
 @pytest.mark.parametrize("drops", [[0.5], [0.7, 0.5], [0.7, 0.7, 0.5, 0.2]])
 def test_a_candidate_within_the_limit_but_not_its_margin_does_not_end_the_search(job, monkeypatch, drops):
     """With a standard error of 1, the margin is 0.42 for up to two candidates, 0.61 for three and 0.74 for four."""

@@ -29,7 +29,7 @@ from hf_distill.workflows.run import Run
 
 EVALUATIONS = 4
 GAIN_OF_SIZE = 0.5
-"""Four times the layers halve the points lost. On the validation rows of SST-2 and THUCNews they did a little more."""
+"""Four times the layers halve the points lost. On the validation rows of SST-2 and THUCNews they did more."""
 SHOWN = ("outcome", "score", "drop", "margin", "p95_ms", "size_mb", "minutes")
 type Trial = dict[str, Any]
 
