@@ -39,11 +39,11 @@ def is_cell(cell: Any) -> bool:
     }
 
 
-def read_cell(cell: Any, row: Exchange, targets: Sequence[int]) -> NDArray[Any]:
+def read_cell(row: Exchange, targets: Sequence[int]) -> NDArray[Any]:
     """A record for each of these scored tokens."""
-    given = unpacked(cell)
+    given = unpacked(row.soft_label)
     if not is_cell(given):
-        raise DistillError(f"A soft label is {cell!r:.60}. Write a language model's with `hf-distill label`.")
+        raise DistillError(f"A soft label is {row.soft_label!r:.60}. Write a language model's with `hf-distill label`.")
     if given["format_version"] != FORMAT_VERSION:
         raise DistillError(
             f"The soft labels have format version {given['format_version']!r}, and this release reads "

@@ -29,17 +29,18 @@ IDS, LOG_PROBABILITIES = f"{TEACHER_PREFIX}.ids", f"{TEACHER_PREFIX}.log_probabi
 def top_token_cells(teacher: TorchPredictor, inputs: Sequence[Any], batch_size: int) -> list[dict[str, Any]]:
     task: Any = teacher.task
     feeder, known = teacher.decoder.feeder, len(teacher.processor)  # a student may lack the rows that pad a vocabulary
-    by_input = [feeder.lines(Exchange(*each)) for each in inputs]
+    exchanges = [Exchange(*each) for each in inputs]
+    by_input = list(map(feeder.lines, exchanges))
     lines, found = [line for own in by_input for line in own], dict[int, Any]()
     for batch in length_batches(list(map(len, lines)), batch_size, teacher.tokens_in_a_batch):
         logits = task.logits(teacher.model, teacher.tensors(feeder.feed([lines[index] for index in batch])))
         values = logits.map(lambda each: torch.cat(TopTokens.of(each[:, :known], TOP_K), -1)).cpu()
         found |= {index: row[scored].numpy() for index, row, scored in zip(batch, values, logits.scored.cpu())}
     cells, parts = [], map(found.__getitem__, range(len(lines)))
-    for given, own in zip(inputs, by_input):
+    for exchange, own in zip(exchanges, by_input):
         values = np.vstack([*islice(parts, len(own))] or [np.zeros((0, 2 * TOP_K + 1))])
         targets = [token for line in own for token in feeder.targets(line)]
-        cells.append(as_cell(Exchange(*given), targets, *np.hsplit(values, [values.shape[1] // 2])))
+        cells.append(as_cell(exchange, targets, *np.hsplit(values, [values.shape[1] // 2])))
     return cells
 
 

@@ -134,8 +134,7 @@ class ExchangeEncoder:
         for exchange in exchanges:
             lines = feeder.lines(exchange)
             targets = list(map(feeder.targets, lines))
-            scored = [token for own in targets for token in own]
-            records = read_cell(exchange.soft_label, exchange, scored) if stored else None
+            records = read_cell(exchange, [token for own in targets for token in own]) if stored else None
             for line, own in zip(lines, targets):
                 if training and self.unknown and (found := self.unknown.keys() & {*line.ids, *own}):
                     raise DistillError(
