@@ -95,7 +95,7 @@ class Budget:
             is_last = name == [*self.candidates][-1]
             target = -math.inf if self.passed_over and candidate is likeliest else self._target()
             self._try(candidate, target, gives_way=not (self.wants_speed or is_last))
-        # Dropping them was a bet that another would do, so without one the likeliest gets its whole training.
+        # Dropping them was a bet that another would do, so without one the most hopeful gets its whole training.
         hopes = {
             name: projected(each["curve"], self._curves()) or 0
             for name, each in self.trials.items()
@@ -119,13 +119,14 @@ class Budget:
     def _likeliest(self) -> Candidate | None:
         """The one whose training the search keeps time for: the smallest that should do, or else the largest."""
         finished = [each for each in self.small if self.trials.get(each.name, {}).get("outcome") == FINISHED]
-        for known in finished[-1:]:
-            trial = self.trials[known.name]
-            for each in self.small[self.small.index(known) + 1 :]:
-                drop = trial["drop"] * (known.weights / each.weights) ** GAIN_OF_SIZE + self._margin(trial)
-                if each.name not in self.trials and drop <= self.limits["max_drop"]:
-                    return each
-        return self.small[-1] if self.small else None
+        larger = self.small[self.small.index(finished[-1]) + 1 :] if finished else []
+        enough = (each for each in larger if each.name not in self.trials and self._should_do(each, finished[-1]))
+        return next(enough, self.small[-1] if self.small else None)
+
+    def _should_do(self, candidate: Candidate, smaller: Candidate) -> bool:
+        trial = self.trials[smaller.name]
+        drop = trial["drop"] * (smaller.weights / candidate.weights) ** GAIN_OF_SIZE
+        return bool(drop + self._margin(trial) <= self.limits["max_drop"])
 
     def _crowds_out(self, candidate: Candidate, likeliest: Candidate | None) -> bool:
         """Whether even a first look at it would leave too little time for a training that otherwise fits."""
