@@ -101,8 +101,8 @@ def killed(*words):
 
 
 def resumed(*words):
-    for folder in ("killed", "whole"):
-        main([*words, "--output_dir", folder])
+    for folder, flags in (("killed", []), ("whole", ["--push_to_hub"])):
+        main([*words, *flags, "--output_dir", folder])
         torch.distributed.barrier()
     with mock.patch.object(ClassLabeller, "cells", autospec=True, side_effect=ClassLabeller.cells) as cells:
         main(["label", *words[1:5], "--output", "by_two.jsonl"])

@@ -63,7 +63,7 @@ def test_fsdp_trains_resumes_and_saves_the_student_of_one_process():
             torch.testing.assert_close(load_file(f"{kind}/{name}/model.safetensors"), expected, atol=2e-5, rtol=0)
 
 
-def test_a_run_goes_on_after_a_process_is_killed_and_two_label_as_one(trained_teacher):
+def test_a_run_goes_on_after_a_process_is_killed_and_two_push_and_label_as_one(trained_teacher, hub):
     given = ["--teacher", str(trained_teacher), "--data", str(tiny.write_csv("reviews.csv", tiny.reviews(100)))]
     words = ["run", *given, "--student_layers", 1, "--num_train_epochs", 3, "--no_baseline"]
     words += ["--per_device_train_batch_size", 8]
@@ -72,6 +72,8 @@ def test_a_run_goes_on_after_a_process_is_killed_and_two_label_as_one(trained_te
     assert "Going on with the unfinished run" in tiny.torchrun("-m", "tests.many_devices", "resumed", *words).stdout
     resumed, whole = (load_file(f"{name}/student/model.safetensors") for name in ("killed", "whole"))
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+    (upload,) = hub.repositories["tester/whole"].uploads
+    assert {"model.safetensors", "onnx/model_quantized.onnx"} <= upload
 
     assert [Path(f"labelled_by_{rank}").read_text() for rank in "01"] == ["50", "50"]
     main(["label", *given, "--output", "by_one.jsonl"])

@@ -52,17 +52,20 @@ def run_case(case, batch_size, accumulation, folder):
     }
 
 
-def run_task(task, batch_size, folder):
-    """With balancing, and with a feature that a hook captures."""
+def run_task(task, batch_size, folder, resumed=False):
+    """With balancing, and with a feature that a hook captures. The checkpoint is in the middle of an epoch."""
     options = {
         "hidden_weight": 0.5,
         "losses": every_task.hooked_loss(task),
         "balance_losses": True,
         "learning_rate": 0.002,
     }
-    trainer = every_task.trained(
-        task, 21, per_device_train_batch_size=batch_size, num_train_epochs=2, output_dir=str(folder / task), **options
-    )
+    options |= {"per_device_train_batch_size": batch_size, "num_train_epochs": 2, "output_dir": str(folder / task)}
+    trainer = every_task.trained(task, 21, save_strategy="steps", save_steps=3, **options)
+    if resumed:
+        trainer.accelerator.wait_for_everyone()
+        trainer = every_task.trainer(task, 21, **options)
+        trainer.train(str(folder / task / "checkpoint-3"))
     return {"weights": tiny.weights(trainer), "eval_loss": trainer.evaluate(every_task.dataset(task, 11))["eval_loss"]}
 
 
@@ -71,6 +74,6 @@ if __name__ == "__main__":
     for name, (steps, _) in CASES.items():
         torch.save(run_case(name, 8 // steps, steps, results), results / f"{name}-{os.environ['RANK']}.pt")
     for name in every_task.NAMES:
-        torch.save(run_task(name, 8, results), results / f"{name}-{os.environ['RANK']}.pt")
+        torch.save(run_task(name, 8, results, resumed=True), results / f"{name}-{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     os._exit(0)  # gloo's threads can abort an interpreter that shuts down straight after a collective
