@@ -56,7 +56,7 @@ def tokenizer_for(network):
 def model(architecture="llama", layers=2, width=16, seed=0, **options):
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": 2, "vocab_size": SIZE}
     sizes |= {"bos_token_id": None, "eos_token_id": END, "pad_token_id": PAD}
-    if architecture in ENCODER_DECODERS:
+    if architecture in (*ENCODER_DECODERS, "mbart", "m2m_100"):
         sizes["num_decoder_layers" if architecture == "t5" else "decoder_layers"] = layers
     else:
         sizes |= {"initializer_range": 0.3}

@@ -8,6 +8,9 @@ from typing import Any
 
 from hf_distill.errors import DistillError, first_line
 
+DATE_IN_TRAINING = "2025-01-01"
+"""Some chat templates write today's date, with which a job would have other rows when it is resumed tomorrow."""
+
 
 def render(settings: Mapping[str, Any], messages: Sequence[Any], add_generation_prompt: bool) -> str:
     if not settings["chat_template"]:

@@ -171,7 +171,10 @@ class Translations(Sequences):
         return prompt
 
     def lines(self, exchange: Exchange) -> list[Line]:
-        prompt, labels = self.prompt(exchange), self.vocabulary.ids(exchange.completion)
+        prompt, is_marked = self.prompt(exchange), "languages" in self.settings
+        labels = self.vocabulary.ids(exchange.completion, special=not is_marked)
+        if is_marked:  # the tokenizer would mark it with the source's language
+            labels = [*self.settings["start_ids"][1:], *labels, self.stop_ids[0]]
         labels = labels[: -1 if exchange.unfinished else None][: self.max_length]
         return [Line(prompt, labels)] if exchange.completion and labels else []
 

@@ -14,6 +14,7 @@ from hf_distill.data.inputs import Columns
 from hf_distill.data.table import Row, Table
 from hf_distill.errors import DistillError
 from hf_distill.exchanges import Exchange
+from hf_distill.languages import marks_languages, start_ids
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, real_tokens
 from hf_distill.tasks.base.generating import SCORED, Generating, perplexity
@@ -32,13 +33,10 @@ class Seq2Seq(Generating):
     defaults = {**Generating.defaults, "per_device_train_batch_size": 32}  # noqa: RUF012
 
     def serving_settings(self, model: Any, processor: Any, max_length: int | None) -> dict[str, Any]:
-        if hasattr(processor, "tgt_lang"):
-            raise DistillError(
-                f"A {type(processor).__name__} marks each text with its language, which hf_distill does not. Use a "
-                "model that is told its task in the prompt, such as T5, or one for a single task, such as BART."
-            )
-        starts = [each for each in (_start_id(model), model.generation_config.forced_bos_token_id) if each is not None]
-        return super().serving_settings(model, processor, max_length) | {"start_ids": starts}
+        settings = super().serving_settings(model, processor, max_length) | {"start_ids": start_ids(model, processor)}
+        return settings | (
+            {"languages": [processor.src_lang, processor.tgt_lang]} if marks_languages(processor) else {}
+        )
 
     def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
         def example(row: Row, value: Any) -> tuple[Any, Any]:
@@ -58,7 +56,7 @@ class Seq2Seq(Generating):
         return TokenCollator(processor, labels_are_inputs=False)
 
     def forward(self, model: Any, module: Any, inputs: Batch, names: frozenset[str] | None, **options: Any) -> Any:
-        shifted = functional.pad(inputs[SCORED][:, :-1].clamp(min=0), (1, 0), value=_start_id(module))
+        shifted = functional.pad(inputs[SCORED][:, :-1].clamp(min=0), (1, 0), value=start_ids(module)[0])
         return super().forward(model, module, {**inputs, "decoder_input_ids": shifted}, names, **options)
 
     def state_mask(self, inputs: Batch) -> Tensor:
@@ -100,11 +98,6 @@ class Seq2Seq(Generating):
 
     def quoted(self, value: Any) -> Any:
         return value[0]
-
-
-def _start_id(model: Any) -> int:
-    given = model.generation_config.decoder_start_token_id
-    return model.config.decoder_start_token_id if given is None else given
 
 
 def _bleu(counts: Sequence[float]) -> float:

@@ -14,7 +14,9 @@ from hf_distill.data.token_labels import read_cell
 from hf_distill.errors import DistillError
 from hf_distill.exchanges import CHAT, REPLY, Exchange
 from hf_distill.inference import TorchPredictor
+from hf_distill.languages import set_languages
 from hf_distill.results import OTHER_TOKENIZER
+from hf_distill.serving.chat import DATE_IN_TRAINING
 from hf_distill.tasks.base.generating import EXCHANGE
 from hf_distill.teachers.retokenizing import same_tokens
 from hf_distill.teachers.top_tokens import COUNT, RECORDS
@@ -22,8 +24,6 @@ from hf_distill.teachers.writer import Writer
 from hf_distill.training.setup import first_examples
 
 ROWS_AT_A_TIME = 256
-DATE_IN_TRAINING = "2025-01-01"
-"""Some chat templates write today's date, with which a run would have other rows when it is resumed tomorrow."""
 
 
 @dataclass
@@ -48,6 +48,7 @@ class ExchangeEncoder:
         if student[0] is None or not task.can_serve(student[1]):
             raise DistillError("A language model needs its fast tokenizer. Pass it as processing_class.")
         sides = [(model, task.load_processor(model) if own is None else own) for model, own in teachers]
+        set_languages([student, *((model, own or student[1]) for model, own in sides)])
         shared = all(own is None or same_tokens(student[1], own, may_have_more=True) for _, own in sides)
         if not shared and (len(sides) > 1 or args.on_policy or args.hidden_weight or args.losses):
             raise DistillError(

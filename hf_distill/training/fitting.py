@@ -14,6 +14,7 @@ from hf_distill.depths import layer_stacks
 from hf_distill.errors import DistillError
 from hf_distill.features.capture import HIDDEN, Capture
 from hf_distill.features.projectors import Projectors
+from hf_distill.languages import set_languages
 from hf_distill.losses import FEATURE_LOSSES
 from hf_distill.models import input_names, on_device, only
 from hf_distill.serving.manifest import read_manifest
@@ -60,6 +61,7 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
         if self._fitted_to == (fitted_to := (student, losses, self.args.layer_map)):
             return
         self._fitted_to = fitted_to
+        set_languages([(student, self.processing_class)])
         if self.is_fsdp_enabled and not (plugin := self.accelerator.state.fsdp_plugin).transformer_cls_names_to_wrap:
             # BERT's own list names its embeddings too, which Accelerate then shards twice and fails on.
             layers = {type(layer).__name__ for stack in layer_stacks(student).values() for layer in stack}

@@ -26,10 +26,11 @@ from hf_distill.errors import DistillError
 from hf_distill.hardware import best_device, fast_arguments, training_threads, tuned_process
 from hf_distill.heads import Head
 from hf_distill.models import autocast, fingerprint, trusting_remote_code
+from hf_distill.serving.chat import DATE_IN_TRAINING
 from hf_distill.tasks import task_named, task_of
 from hf_distill.teachers.placing import PRECISIONS, in_precision
 from hf_distill.workflows.labellers import ClassLabeller, TokenLabeller
-from hf_distill.workflows.loading import load_teacher
+from hf_distill.workflows.loading import in_one_direction, load_teacher
 from hf_distill.workflows.settings import LabelSettings
 
 
@@ -81,12 +82,14 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, p
         except DistillError as error:
             raise DistillError(f"Row {total:,} of {table.name}: {error}") from error
     teacher = load_teacher(settings.teacher, task, settings)
+    in_one_direction([teacher], settings)
     classes = labeller.classes(teacher, settings)
     teacher.model = in_precision(teacher.model, settings.teacher_dtype)
-    predictor: Any = teacher.predictor(classes, settings.max_length)
+    predictor: Any = teacher.predictor(classes, settings.max_length, date=DATE_IN_TRAINING)
     with source.open("rb") as content:
         sources = fingerprint(teacher.model), hashlib.file_digest(content, "sha256").hexdigest()
     identity = [*sources, task.name, classes, columns.texts, settings.encoding, settings.sheet, settings.max_length]
+    identity += predictor.decoder.settings.get("languages", [])
     writes = processes.is_main_process
     own = _resumed(partial, record, json.dumps(identity), settings.overwrite) if writes else 0
     identities, (done, *_) = zip(*gather_object([(identity, own)]))

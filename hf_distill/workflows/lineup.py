@@ -1,5 +1,6 @@
 """A run's teachers and its student, loaded and tried out."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from hf_distill.students.vocabulary import check_trimmable
 from hf_distill.tasks.base import Task
 from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.sources import check_one_source
-from hf_distill.workflows.loading import Loaded, load, load_teacher
+from hf_distill.workflows.loading import Loaded, in_one_direction, load, load_teacher
 from hf_distill.workflows.run import Run
 
 NOTHING_TO_LEARN_FROM = (
@@ -46,6 +47,7 @@ def load_models(run: Run, task: Task, corpus: Corpus, *processors: Any) -> dict[
     if settings.student not in (None, NGRAMS):
         lender = (models["teacher"], corpus.splits["train"][:1].inputs()[0]) if models else None
         models["student"] = load(settings.student, task, "student", processors[1], lender, to_train=True)
+    in_one_direction(models.values(), settings)
     wanted = list(corpus.spellings) or (models["teacher"].classes if "teacher" in models else None)
     for each in models.values():
         if each.classes and wanted and task.is_pretraining_head(each.classes, wanted):
@@ -70,8 +72,9 @@ def _resize_images(run: Run, task: Task, models: dict[str, Loaded]) -> None:
         models["student"].processor = resized
 
 
-def load_other_teachers(run: Run, task: Task, classes: Classes) -> list[Loaded]:
+def load_other_teachers(run: Run, task: Task, classes: Classes, loaded: Iterable[Loaded]) -> list[Loaded]:
     others = [load_teacher(source, task, run.settings) for source in run.settings.teachers[1:]]
+    in_one_direction([*loaded, *others], run.settings)
     for number, each in enumerate(others, 2):
         if not each.trained:
             raise DistillError(

@@ -1,6 +1,7 @@
 """Loading a job's models and its metric."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -13,6 +14,7 @@ from hf_distill.console import say
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.heads import Head
 from hf_distill.inference import TorchPredictor
+from hf_distill.languages import set_languages
 from hf_distill.models import length_limit
 from hf_distill.students.linear import ngram_student
 from hf_distill.tasks import check_fit
@@ -40,10 +42,10 @@ class Loaded:
         """Whether it is a user's module, and no transformers model."""
         return not hasattr(self.model, "save_pretrained")
 
-    def predictor(self, classes: list[str], max_length: int | None) -> TorchPredictor:
+    def predictor(self, classes: list[str], max_length: int | None, **settings: Any) -> TorchPredictor:
         """`classes` are those of a model that does not name its own."""
         labels = self.task.classes(self.model) or classes
-        decoder = self.task.decoder(self.model, self.processor, max_length, labels=labels)
+        decoder = self.task.decoder(self.model, self.processor, max_length, labels=labels, **settings)
         return TorchPredictor(self.task, self.model, self.processor, decoder)
 
 
@@ -86,6 +88,10 @@ def load_teacher(source: Any, task: Task, settings: ReadingSettings, processor: 
     nli = load(source, task, "teacher", processor)
     model = zero_shot_teacher(nli.model, settings.class_names or (), settings.hypothesis_template, nli.processor)
     return replace(nli, model=model)
+
+
+def in_one_direction(models: Iterable[Loaded], settings: ReadingSettings) -> None:
+    set_languages(((each.model, each.processor) for each in models), settings.languages)
 
 
 def bag_of_ngrams(

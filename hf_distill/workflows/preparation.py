@@ -168,7 +168,7 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
         if not splits.train.labelled.any():
             raise DistillError("teacher_epochs needs texts or completions to train on. Add those, or drop it.")
         teacher = replace(teacher, trained=False)
-    others = lineup.load_other_teachers(run, task, classes)
+    others = lineup.load_other_teachers(run, task, classes, models.values())
     for number, other in enumerate(others, 2):
         match_other_teacher(number, other, classes, splits.train, args)
     return Job(

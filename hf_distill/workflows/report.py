@@ -27,7 +27,7 @@ from hf_distill.report.rival import ngram_rival
 from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.workflows.folder import RunFolder
-from hf_distill.workflows.loading import Loaded, load, load_metric, load_teacher
+from hf_distill.workflows.loading import Loaded, in_one_direction, load, load_metric, load_teacher
 from hf_distill.workflows.matching import describe_labels, match_labels, with_completions
 from hf_distill.workflows.reading import check_gates, read_data, read_inputs
 from hf_distill.workflows.settings import JobSettings, ReportSettings
@@ -135,6 +135,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             for role, source in sources.items()
             if source is not None
         }
+        in_one_direction(models.values(), settings)
         if untrained := [role for role, each in models.items() if not each.trained]:
             raise DistillError(
                 f"The {untrained[0]} has no trained head, so its answers are random. Use a fine-tuned one."

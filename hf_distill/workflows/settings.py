@@ -28,6 +28,9 @@ class ReadingSettings:
     hypothesis_template: str | None = option(
         None, "Makes an NLI teacher a classifier of the class_names, each in the place of {}: 'This is about {}.'"
     )
+    languages: list[str] | None = option(
+        None, "For NLLB or mBART, the source's code and the target's: eng_Latn deu_Latn."
+    )
     threads: int | None = option(None, "CPU threads for each process. Default: its share of the cores.")
     trust_remote_code: bool = option(False, "Let the models run code of their own.")
     overwrite: bool = option(False, "Replace the results that are there already.")
@@ -226,5 +229,7 @@ def _check_values(given: Mapping[str, Any], required: Iterable[str]) -> None:
     for name in POSITIVE:
         if given.get(name) is not None and not given[name] > 0:
             raise DistillError(f"{name} is {given[name]!r}. Use a number above 0.")
+    if (languages := given.get("languages")) is not None and (isinstance(languages, str) or len(languages) != 2):
+        raise DistillError(f"languages is {languages!r}. Give two codes, the source's and then the target's.")
     if given.get("hypothesis_template") is not None:
         check_hypotheses(given.get("class_names"), given["hypothesis_template"])
