@@ -30,7 +30,7 @@ SUBSETS = {
 }
 MORE_SENTENCES = {"multi30k": "en", "mrpc": "sentence1", "squad": "question", "go_emotions": "text"}
 SENTENCES_OF_EACH = 6000
-ARTICLES_HELD_OUT, MORE_QUESTIONS = 16, 6000
+ARTICLES_HELD_OUT, MORE_QUESTIONS, PARAGRAPHS = 16, 6000, 250
 
 
 def part(path: Path, start: int, end: int) -> Dataset:
@@ -69,6 +69,17 @@ def as_chat(row: dict[str, str]) -> dict[str, list[dict[str, str]]]:
     return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
 
 
+def unsplit_tables(data: Path) -> dict[str, Dataset]:
+    """For `benchmarks.commands`: many classes, pairs and long texts."""
+    questions = Dataset.from_parquet(str(data / "squad" / "validation.parquet"))
+    paragraphs = list(dict(zip(questions["context"], questions["title"])).items())[:PARAGRAPHS]
+    return {
+        "banking77": part(data / "banking77" / "train.parquet", 0, 1500).select_columns(["text", "label"]),
+        "mrpc": part(data / "mrpc" / "train.parquet", 0, 600).select_columns(["sentence1", "sentence2", "label"]),
+        "paragraphs": Dataset.from_list([{"text": text, "label": title} for text, title in paragraphs]),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="A folder for each data set, with a Parquet file for each split.")
@@ -87,6 +98,8 @@ def main() -> None:
             rows.to_parquet(flags.output_dir / name / f"{split}.parquet")
     for split, rows in with_more_questions(flags.data).items():
         rows.to_parquet(flags.output_dir / "more_questions" / f"{split}.parquet")
+    for name, rows in unsplit_tables(flags.data).items():
+        rows.to_csv(flags.output_dir / f"{name}.csv")
 
 
 if __name__ == "__main__":
