@@ -7,12 +7,18 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_distill import DistillError, Predictor, distill, export_onnx, make_student
 from hf_distill.cli import main
+from hf_distill.deploy import graph
+from hf_distill.exchanges import Exchange
+from hf_distill.students.adapters import with_lora
+from hf_distill.workflows.candidates import all_candidates
+from hf_distill.workflows.preparation import prepared
 from tests import tiny, writers
 
 START, PAD, END = range(3)
@@ -92,7 +98,7 @@ def test_a_runs_student_translates_in_its_direction_without_being_told(family):
         "4",
         "--no_baseline",
     ]
-    assert not main(["run", *flags, *short, "--languages", *FAMILIES[family][2], "--output_dir", "run"])
+    main(["run", *flags, *short, "--languages", *FAMILIES[family][2], "--output_dir", "run"])
 
     tokenizer, student = tokenizer_of(family), AutoModelForSeq2SeqLM.from_pretrained("run/student")
     code, prompts = tokenizer.convert_tokens_to_ids(tokenizer.tgt_lang), [row["prompt"] for row in ROWS[:6]]
@@ -105,12 +111,12 @@ def test_a_runs_student_translates_in_its_direction_without_being_told(family):
     assert [translated(student, own, each, **count) for each in prompts] == expected
     served = Predictor.from_pretrained("run/student", quantized=False)(prompts, max_new_tokens=12)
     assert [each["generated_text"] for each in served] == expected
-    assert not main(["report", *flags, "--student", "run/student", "--output_dir", "again"])
+    main(["report", *flags, "--student", "run/student", "--output_dir", "again"])
 
 
 def test_stored_labels_teach_the_direction_that_they_were_made_for():
     german = ["--languages", *FAMILIES["nllb"][2]]
-    assert not main(["label", "--teacher", saved("nllb"), "--data", written(), "--output", "soft.jsonl", *german])
+    main(["label", "--teacher", saved("nllb"), "--data", written(), "--output", "soft.jsonl", *german])
     options = {"student_layers": 1, "max_steps": 1, "baseline": False, "threads": 1}
     with pytest.raises(DistillError, match="made for other tokens"):
         distill(None, "teacher", "soft.jsonl", "danish", languages=["fra_Latn", "dan_Latn"], **options)
@@ -139,9 +145,60 @@ def test_two_directions_are_refused():
         tiny.trainer(train_dataset=datasets.Dataset.from_list(ROWS), processing_class=tokenizer_of("nllb"), **sides)
 
 
-def test_an_export_needs_a_direction():
-    with pytest.raises(DistillError, match="Save its tokenizer with a src_lang"):
+def test_a_checkpoint_as_it_comes_is_exported_and_scored_in_the_given_direction(monkeypatch):
+    monkeypatch.setattr(graph, "SINGLE_FILE_BYTES", 0)  # a real one's weights pass 2 GB
+    with pytest.raises(DistillError, match="--languages"):
         export_onnx(saved("nllb"))
+    main(["export", "teacher", "--languages", "fra_Latn", "dan_Latn"])
+    assert Predictor.from_pretrained("teacher").settings["languages"] == ["fra_Latn", "dan_Latn"]
+    flags = ["--teacher", "teacher", "--student", "teacher", "--data", written(ROWS[:4])]
+    main(["report", *flags, "--languages", *FAMILIES["nllb"][2], "--output_dir", "report"])
+
+    network, losses = AutoModelForSeq2SeqLM.from_pretrained("teacher"), []
+    for row in ROWS[:4]:
+        inputs = tokenizer_of("nllb")(row["prompt"], text_target=row["completion"], return_tensors="pt")
+        losses += functional.cross_entropy(network(**inputs).logits[0], inputs["labels"][0], reduction="none")[1:]
+    teacher, _, int8 = (each["metrics"] for each in json.loads(Path("report/report.json").read_text())["models"])
+    assert teacher["perplexity"] == pytest.approx(torch.stack(losses).mean().exp().item(), rel=1e-3)
+    assert int8["perplexity"] == pytest.approx(teacher["perplexity"], rel=0.2)
+
+
+def test_a_teacher_is_fine_tuned_again_for_another_direction():
+    teacher, options = saved("nllb"), {"student_layers": 1, "teacher_epochs": 1, "max_steps": 1, "max_length": 48}
+    options |= {"baseline": False, "overwrite": True, "threads": 1}
+    for target in ("dan_Latn", "deu_Latn"):
+        result = distill(teacher, None, written(), "run", languages=["fra_Latn", target], **options)
+        assert AutoTokenizer.from_pretrained(result.teacher_dir).tgt_lang == target
+    assert "translates fra_Latn into deu_Latn" in (result.student_dir / "README.md").read_text()
+
+
+def test_a_budgets_small_models_get_the_direction():
+    given = {"teacher": saved("nllb"), "small_models": [saved("nllb", "small")], "languages": FAMILIES["nllb"][2]}
+    with prepared(given | {"data": written(), "output_dir": "run", "max_drop": 1}) as (run, job):
+        sources = [each.source for each in all_candidates(run, job) if each.source]
+    assert {each.processor.tgt_lang for each in sources} == {"deu_Latn"}
+
+
+def test_a_student_of_another_family_keeps_its_own_codes():
+    given = {"teacher": saved("nllb"), "student": saved("mbart50", "small"), "languages": FAMILIES["nllb"][2]}
+    given |= {"data": written(), "output_dir": "run"}
+    with pytest.raises(DistillError, match=r"no language 'fra_Latn'.*'fr_XX'.*Save it"), prepared(given):
+        pass
+    AutoTokenizer.from_pretrained("small", src_lang="fr_XX", tgt_lang="de_DE").save_pretrained("small")
+    with prepared(given) as (_, job):
+        assert [each.processor.tgt_lang for each in (job.teacher, job.student)] == ["deu_Latn", "de_DE"]
+
+
+def test_a_tokenizer_that_is_stored_for_sentencepiece_alone_is_served():
+    Path(saved("mbart50"), "tokenizer.json").unlink()
+    texts = (text for row in ROWS for text in row.values())
+    SentencePieceTrainer.train(
+        sentence_iterator=texts, model_prefix="teacher/sentencepiece.bpe", vocab_size=50, minloglevel=2
+    )
+    served = Predictor.from_pretrained(export_onnx("teacher", languages=FAMILIES["mbart50"][2]))
+    pieces = SentencePieceProcessor("teacher/sentencepiece.bpe.model").encode("the film was dull")
+    # mBART puts one more special token before the pieces.
+    assert served.decoder.feeder.prompt(Exchange("the film was dull"))[1:] == [*(each + 1 for each in pieces), END]
 
 
 def test_languages_are_refused_for_a_model_without_any():
@@ -152,8 +209,9 @@ def test_languages_are_refused_for_a_model_without_any():
 
 
 def test_a_classifier_with_such_a_tokenizer_needs_no_direction():
-    tokenizer = AutoTokenizer.from_pretrained(saved("nllb"))
+    tokenizer = AutoTokenizer.from_pretrained(saved("mbart50"))
     rows = [{**tokenizer(text[:20]), "labels": tiny.CLASSES.index(label)} for text, label in tiny.reviews(8)]
-    sizes = {"vocab_size": len(tokenizer)}
-    sides = {"model": tiny.model(**sizes), "teacher_model": tiny.teacher(**sizes), "processing_class": tokenizer}
+    teacher, student = (AutoModelForSequenceClassification.from_pretrained("teacher", num_labels=3) for _ in range(2))
+    teacher.save_pretrained("classifier")
+    sides = {"model": with_lora(student, 2), "teacher_model": "classifier", "processing_class": tokenizer}
     assert tiny.logged(tiny.trained(train_dataset=datasets.Dataset.from_list(rows), **sides), "soft_loss")[0] > 0

@@ -47,6 +47,7 @@ def export(argv: Sequence[str]) -> None:
     parser.add_argument("--output_dir", help="Default: the model's own folder.")
     parser.add_argument("--task", help="Default: the one that the model was trained for, or its head is built for.")
     parser.add_argument("--max_length", type=positive, help="Tokens kept of each text. Default: as in training.")
+    parser.add_argument("--languages", nargs=2, help="For NLLB or mBART, the source's code and the target's.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Let the model run code of its own.")
     add_data_flags(parser, "Validation texts. If int8 costs over 0.5 points on them, sensitive operators stay float")
@@ -59,7 +60,9 @@ def export(argv: Sequence[str]) -> None:
         if flags.data
         else []
     )
-    options = {name: getattr(flags, name) for name in ("task", "max_length", "overwrite", "trust_remote_code")}
+    options = {
+        name: getattr(flags, name) for name in ("task", "max_length", "languages", "overwrite", "trust_remote_code")
+    }
     folder = export_onnx(flags.model, flags.output_dir, validation_texts=texts, **options)
     print(*float_notes(folder), f"Wrote {folder / 'onnx'}.", sep="\n")
 

@@ -20,6 +20,7 @@ from hf_distill.errors import DistillError, listed
 from hf_distill.heads import Head
 from hf_distill.hub.card import write_card
 from hf_distill.inference import TorchPredictor
+from hf_distill.languages import set_languages
 from hf_distill.models import WEIGHT_FILES, trusting_remote_code, with_saved_weights
 from hf_distill.serving.manifest import (
     EXPORTED_FILES,
@@ -41,6 +42,7 @@ def export_onnx(
     task: str | None = None,
     module: nn.Module | None = None,
     max_length: int | None = None,
+    languages: Sequence[str] | None = None,
     validation_texts: Sequence[Any] | Examples = (),
     validation_labels: Sequence[Any] | None = None,
     overwrite: bool = False,
@@ -54,6 +56,7 @@ def export_onnx(
         task: Default: the one that the model was trained for, or that its head is built for.
         module: For a student that is a plain `nn.Module`: one of its class. The weights are the folder's.
         max_length: Tokens that `Predictor` keeps of each text. Default: as in training, or the model's limit.
+        languages: For NLLB or mBART, the source's code and the target's. Default: its tokenizer's.
         validation_texts: Inputs on which int8 may cost 0.5 points. Past that, sensitive operators stay float.
         validation_labels: Their labels, as a data file has them. Without, the fp32 model's answers are the measure.
         overwrite: Replace an earlier export.
@@ -73,7 +76,7 @@ def export_onnx(
         raise DistillError(f"{folder} holds another model's weights. Export to a folder of its own.")
 
     with quiet_libraries(), trusting_remote_code(trust_remote_code):
-        source = _load(model, task, module, max_length)
+        source = _load(model, task, module, max_length, languages)
         if is_exported(Path(model)):
             source.decoder.keep_tuning(read_manifest(Path(model))["serving"])
         pristine = copy.deepcopy(source.processor)  # one that has been used saves its last truncation
@@ -137,7 +140,11 @@ def drop_stale_export(folder: Path) -> dict[str, Any]:
 
 
 def _load(
-    source: str | os.PathLike[str], task_name: str | None, module: nn.Module | None, max_length: int | None
+    source: str | os.PathLike[str],
+    task_name: str | None,
+    module: nn.Module | None,
+    max_length: int | None,
+    languages: Sequence[str] | None,
 ) -> TorchPredictor:
     record, name = read_manifest(Path(source)), os.fspath(source)
     if (kind := record.get("student", {}).get("module")) and module is None:
@@ -162,6 +169,7 @@ def _load(
         raise DistillError(
             f"{name!r} has no {task.processor_needed}, which serving needs. Save one there with its `save_pretrained`."
         )
+    set_languages([(model, processor)], languages)
     labels = task.classes(model) or record.get("classes") or []
     if task.has_classes and not labels:
         raise DistillError(

@@ -55,6 +55,8 @@ def _sections(run: Mapping[str, Any], repo_id: str | None) -> Iterator[str]:
         yield f"The teacher was zero-shot, with the hypotheses: {'; '.join(map(_escape, hypotheses))}"
     if run.get("other_tokenizer"):
         yield OTHER_TOKENIZER
+    if languages := run.get("serving", {}).get("languages"):
+        yield f"It translates {' into '.join(map(_escape, languages))}."
     if run["classes"]:
         yield f"Classes: {', '.join(map(_escape, run['classes']))}."
 

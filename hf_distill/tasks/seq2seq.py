@@ -14,7 +14,7 @@ from hf_distill.data.inputs import Columns
 from hf_distill.data.table import Row, Table
 from hf_distill.errors import DistillError
 from hf_distill.exchanges import Exchange
-from hf_distill.languages import marks_languages, start_ids
+from hf_distill.languages import languages_of, start_ids
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, real_tokens
 from hf_distill.tasks.base.generating import SCORED, Generating, perplexity
@@ -33,10 +33,8 @@ class Seq2Seq(Generating):
     defaults = {**Generating.defaults, "per_device_train_batch_size": 32}  # noqa: RUF012
 
     def serving_settings(self, model: Any, processor: Any, max_length: int | None) -> dict[str, Any]:
-        settings = super().serving_settings(model, processor, max_length) | {"start_ids": start_ids(model, processor)}
-        return settings | (
-            {"languages": [processor.src_lang, processor.tgt_lang]} if marks_languages(processor) else {}
-        )
+        settings = super().serving_settings(model, processor, max_length) | {"start_ids": start_ids(model)}
+        return settings | ({"languages": pair} if (pair := languages_of(model)) else {})
 
     def reader(self, table: Table, columns: Columns, labels: Sequence[str], number: Number) -> Reader:
         def example(row: Row, value: Any) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ from hf_distill.students.checkpoints import small_models_for
 from hf_distill.students.linear import int8_megabytes
 from hf_distill.students.narrow import FEED_FORWARD
 from hf_distill.students.vocabulary import can_trim, trim_vocabulary
-from hf_distill.workflows.loading import Loaded, bag_of_ngrams, load, with_new_head
+from hf_distill.workflows.loading import Loaded, bag_of_ngrams, in_one_direction, load, with_new_head
 from hf_distill.workflows.preparation import Job
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.starts import Shape, start, texts_of
@@ -136,6 +136,7 @@ def _small_models(run: Run, job: Job) -> Iterator[tuple[str, Loaded]]:
     for name in [] if names in (None, ["none"]) else map(str, names or ()):
         set_seed(run.args.seed)
         loaded = load(name, task, "small model", to_train=True)
+        in_one_direction([job.trained_teacher, loaded], run.settings)
         loaded = (
             loaded if loaded.classes == job.classes.names else with_new_head(loaded, job.classes.names, run.args.seed)
         )

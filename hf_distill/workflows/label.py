@@ -89,7 +89,6 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, p
     with source.open("rb") as content:
         sources = fingerprint(teacher.model), hashlib.file_digest(content, "sha256").hexdigest()
     identity = [*sources, task.name, classes, columns.texts, settings.encoding, settings.sheet, settings.max_length]
-    identity += predictor.decoder.settings.get("languages", [])
     writes = processes.is_main_process
     own = _resumed(partial, record, json.dumps(identity), settings.overwrite) if writes else 0
     identities, (done, *_) = zip(*gather_object([(identity, own)]))

@@ -163,11 +163,18 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         metric = load_metric(settings.metric, task, len(classes.names))
 
         served = Path(student)
-        if settings.max_length or not (os.path.isdir(student) and is_exported(served)):
+        languages = models["student"].predictor(classes.names, None).decoder.settings.get("languages")
+        is_as_asked = not settings.max_length and record.get("serving", {}).get("languages") == languages
+        if not (is_as_asked and os.path.isdir(student) and is_exported(served)):
             say("Exporting the student to ONNX, for this report alone.")
             validation = Examples.sampled(splits["validation"]) if "validation" in splits else ()
             served = export_onnx(
-                student, scratch / "served", task=task.name, max_length=settings.max_length, validation_texts=validation
+                student,
+                scratch / "served",
+                task=task.name,
+                max_length=settings.max_length,
+                languages=languages,
+                validation_texts=validation,
             )
         comparison = Comparison(
             {role: (each, read_manifest(Path(str(sources[role])))) for role, each in models.items()},

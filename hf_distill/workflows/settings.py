@@ -229,7 +229,5 @@ def _check_values(given: Mapping[str, Any], required: Iterable[str]) -> None:
     for name in POSITIVE:
         if given.get(name) is not None and not given[name] > 0:
             raise DistillError(f"{name} is {given[name]!r}. Use a number above 0.")
-    if (languages := given.get("languages")) is not None and (isinstance(languages, str) or len(languages) != 2):
-        raise DistillError(f"languages is {languages!r}. Give two codes, the source's and then the target's.")
     if given.get("hypothesis_template") is not None:
         check_hypotheses(given.get("class_names"), given["hypothesis_template"])

@@ -60,9 +60,11 @@ class TextDecoder(Decoder):
     def outputs(self, inputs: Sequence[Any], run: Run) -> Any:
         lines = [self.feeder.lines(as_exchange(each)) for each in inputs]
         found, readings = iter(run([line for own in lines for line in own])), []
+        # A language's code is given to the model, and a teacher of many could not guess it.
+        given = len(self.settings["start_ids"]) - 1 if "languages" in self.settings else 0
         for own in lines:
-            guesses, losses = np.hstack([np.zeros((2, 0)), *islice(found, len(own))])
-            targets = [token for line in own for token in self.feeder.targets(line)]
+            guesses, losses = np.hstack([np.zeros((2, 0)), *islice(found, len(own))])[:, given:]
+            targets = [token for line in own for token in self.feeder.targets(line)][given:]
             readings.append(Reading(targets, guesses.astype(int).tolist(), float(losses.sum())))
         return readings
 
