@@ -98,8 +98,12 @@ def load_tokenizer(source: ModelSource) -> Any | None:
         if any(Path(_cached_snapshot(name) or name, file).exists() for file in VOCABULARY_FILES):
             raise
         return None
-    # Without a vocabulary, transformers 5 makes up a tokenizer of special tokens alone.
-    return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None
+    # Without a vocabulary, transformers 5 makes up a tokenizer of special tokens alone, some of them twice.
+    return (
+        tokenizer
+        if tokenizer is not None and len(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens) > 1
+        else None
+    )
 
 
 def save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:

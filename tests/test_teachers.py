@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from hf_distill import DistillError
 from hf_distill.features.alignment import Tokenized, align_tokens
+from hf_distill.models import load_tokenizer
 from tests import tiny
 
 
@@ -77,6 +78,12 @@ def test_a_headless_teacher_from_another_cache_is_refused(hub, trained_teacher):
     teacher = AutoModelForSequenceClassification.from_pretrained("tester/body", cache_dir="cache", num_labels=3)
     with pytest.raises(DistillError, match="predictions are random"):
         tiny.trainer(teacher_model=teacher)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_no_tokenizer_is_made_up_for_a_model_that_was_stored_without_one(architecture):
+    tiny.model(architecture).save_pretrained("bare")
+    assert load_tokenizer("bare") is None
 
 
 def test_a_teacher_stored_without_a_tokenizer_reads_the_students_ids(hub):
