@@ -269,6 +269,12 @@ def test_an_imagenet_teacher_is_fine_tuned_on_a_folder_and_distilled_into_a_plai
     assert Predictor.from_pretrained("tester/run")(["photos/good/2.png"])[0]["label"] == "good"
     assert json.loads(result.report_path.read_text())["robustness"] == []
 
+    options |= {"teacher_image_size": 48, "push_to_hub": False}
+    Path("again").mkdir()
+    result.teacher_dir.rename("again/teacher")
+    with pytest.raises(DistillError, match="already holds 'teacher'"):  # which it would reuse at the same size
+        distill("imagenet", student, "photos", "again", threads=1, baseline=False, **options)
+
 
 def test_an_imagenet_student_learns_the_teachers_classes_from_images_without_labels():
     task = "image-classification"

@@ -69,6 +69,23 @@ def test_a_replay_neither_pushes_nor_keeps_what_its_flags_outdate():
     assert read_flags(["--config", "run.yaml", "--student", "c/d"]) == {"data": "a/b", "student": "c/d", "onnx": False}
 
 
+@pytest.mark.parametrize(
+    ("flags", "rate", "automatic"),
+    [
+        (["--alpha", "1"], 3e-4, ["learning_rate", "seed"]),
+        (["--student_layers", "3", "--seed", "1"], 3e-4, ["learning_rate"]),
+        (["--student_layers", "6"], None, None),
+        (["--teacher", "c/d"], None, None),
+        (["--data", "more.csv"], None, None),
+    ],
+)
+def test_a_replay_keeps_its_runs_choices_only_for_the_same_models_and_data(flags, rate, automatic):
+    chosen = {"learning_rate": 3e-4, "seed": 42}
+    write_config(Path("run.yaml"), {"student_layers": 3, "temperature": 2, **chosen, "automatic": list(chosen)})
+    settings = read_flags(["--config", "run.yaml", *flags])
+    assert (settings["temperature"], settings.get("learning_rate"), settings.get("automatic")) == (2, rate, automatic)
+
+
 def test_help_shows_our_settings(capsys):
     with pytest.raises(SystemExit, match="0"):
         read_flags(["--help"])

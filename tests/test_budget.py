@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -17,6 +18,7 @@ from hf_distill.serving.manifest import INT8_FILE
 from hf_distill.students.checkpoints import ENGLISH
 from hf_distill.tasks import TASKS
 from hf_distill.teachers.live import LiveTeacher
+from hf_distill.teachers.placing import placed
 from hf_distill.training.audition import FINISHED, HOPELESS, OUT_OF_TIME, Audition, curve, projected
 from hf_distill.workflows import budget, candidates, rationing, stages
 from hf_distill.workflows.preparation import prepared
@@ -263,6 +265,16 @@ def test_a_budget_for_lora_has_no_ngrams(job):
         assert [each.name for each in candidates.all_candidates(run, ready)][:1] == ["teacher-2x8"]
 
 
+def test_a_candidate_with_adapters_is_timed_as_it_will_be_served(job, monkeypatch):
+    pytest.importorskip("peft")
+    timed = []
+    monkeypatch.setattr(candidates, "served_costs", lambda _, folder: timed.append(folder) or {"p95_ms": 0})
+    with prepared(job | {"max_latency_ms": 1, "small_models": ["none"], "lora_rank": 2}) as (run, ready):
+        candidates.fast_enough(run, ready, candidates.all_candidates(run, ready)[:1])
+        config = json.loads((timed[0] / "config.json").read_text())
+    assert (config["num_hidden_layers"], config["hidden_size"]) == (2, 8)
+
+
 @pytest.mark.parametrize("task", ["token-classification", "regression", "causal-lm"])
 def test_a_budget_goes_by_another_tasks_own_metric(task, monkeypatch):
     monkeypatch.setattr(candidates, "DEPTHS", (2,))
@@ -340,6 +352,21 @@ def taught(monkeypatch):
     )
     tiny.write_csv("more.csv", tiny.reviews(600, seed=11)[330:430])
     return sizes
+
+
+def test_the_parts_of_the_teachers_pass_leave_no_copies_of_it(job, taught, monkeypatch):
+    copies, alive = weakref.WeakSet(), []
+
+    def watched(*given):
+        model, device = placed(*given)
+        copies.add(model)
+        alive.append(len(copies))
+        return model, device
+
+    monkeypatch.setattr("hf_distill.teachers.live.placed", watched)
+    with prepared(job | {"max_drop": 1, "small_models": ["none"], "teacher_dtype": "bf16"}) as (run, ready):
+        rationing.extended(rationing.Ration(), run, ready, candidates.all_candidates(run, ready)[0])
+    assert alive == [1] * 6  # the parts end after 80, 100, 125, 156, 195 and 200 rows
 
 
 def test_a_slow_teacher_gets_half_of_the_minutes_and_twice_the_limit_adds_texts(job, taught, monkeypatch):

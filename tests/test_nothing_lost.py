@@ -12,10 +12,12 @@ import torch
 from filelock import FileLock
 
 from hf_distill import DistillError, Predictor, distill, limits, make_student
+from hf_distill.serving.manifest import read_manifest, write_manifest
 from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import distill as workflow
 from hf_distill.workflows import stages
 from hf_distill.workflows.flags import read_flags
+from hf_distill.workflows.preparation import prepared
 from tests import tiny
 
 ROWS = tiny.reviews(150, seed=11)
@@ -201,3 +203,44 @@ def test_a_config_that_is_huge_or_could_swell_is_refused():
     for name, message in ((sparse("huge.yaml", 10**10), "past the limit of 1 MB"), ("aliases.yaml", "has an alias")):
         with pytest.raises(DistillError, match=message):
             read_flags(["--config", name])
+
+
+@pytest.mark.parametrize(
+    ("role", "place"),
+    [
+        ("teacher", "run/student"),
+        ("student", "run/student"),
+        ("student", "run/baseline"),
+        ("student", "run/student_checkpoints/checkpoint-5"),
+        ("teacher", "run/teacher"),
+    ],
+)
+def test_overwriting_spares_a_model_that_the_run_reads(role, place, trained_teacher):
+    tiny.write_csv("reviews.csv", ROWS)
+    network = tiny.model(layers=2)
+    weights = Path(tiny.save(network.base_model if place == "run/teacher" else network, place), "model.safetensors")
+    before = weights.read_bytes()
+    with pytest.raises(DistillError, match=f"would replace {place}, which it reads"):
+        distill(**{"teacher": trained_teacher, role: place}, overwrite=True, **QUICK)
+    assert weights.read_bytes() == before
+
+
+def test_a_teacher_is_reused_only_with_the_tokenizer_that_it_was_tuned_with(capsys):
+    tiny.write_csv("reviews.csv", ROWS)
+    options = {"teacher": tiny.save(tiny.model(layers=2).base_model, "base"), "teacher_epochs": 0.1, **QUICK}
+
+    def is_reused(tokenizer):
+        with prepared(options | {"overwrite": True}, tokenizer) as (run, job):
+            run.recall(job.contents())
+            stages.fine_tune_teacher(run, job)
+        return "Reusing" in capsys.readouterr().out
+
+    used = tiny.tokenizer()
+    used(["a film", "it"], padding=True, truncation=True, max_length=8)
+    reordered = tiny.tokenizer((*tiny.VOCABULARY[:5], *tiny.VOCABULARY[:4:-1]))
+    assert list(map(is_reused, (tiny.tokenizer(), used, reordered))) == [False, True, False]
+
+    record = read_manifest(Path("run/teacher"))
+    del record["processor"]
+    write_manifest(Path("run/teacher"), record)
+    assert is_reused(reordered)

@@ -21,7 +21,6 @@ from hf_distill.serving.manifest import read_manifest, write_manifest
 from hf_distill.training.audition import FINISHED, HOPELESS, OUT_OF_TIME, Audition, curve, projected
 from hf_distill.workflows import stages
 from hf_distill.workflows.candidates import Candidate, all_candidates, fast_enough, served_costs
-from hf_distill.workflows.defaults import planned_steps
 from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.preparation import Job
 from hf_distill.workflows.rationing import Ration, extended
@@ -141,13 +140,11 @@ class Budget:
         run, job, began = self.run, self.judged, time.monotonic()
         folder = run.folder.candidates / candidate.name
         student, chosen = candidate.start(run, job)
-        steps = planned_steps(run.arguments(chosen, folder), len(job.lessons))
-        args = run.arguments(chosen | {"eval_steps": math.ceil(steps / EVALUATIONS)}, folder)
+        args = run.arguments(chosen | ({} if "save_steps" in run.training else {"eval_steps": 1 / EVALUATIONS}), folder)
         audition = Audition(self.metric, target, self._curves(), self.deadline, gives_way)
         say(f"Trying {candidate.description}.")
         trial = stages.train_student(run, job, student, args, folder, candidate.name, audition)
         trial |= {
-            "planned": steps,
             "outcome": audition.outcome,
             "curve": curve(trial["history"], self.metric),
             **self._as_served(folder),

@@ -106,7 +106,8 @@ def fast_enough(run: Run, job: Job, candidates: list[Candidate]) -> list[Candida
     @cache
     def latency(index: int) -> float:
         student, folder = candidates[index].start(run, job)[0], job.scratch / "timed" / candidates[index].name
-        job.task.save(student.model, student.model.state_dict(), folder, is_checkpoint=False)
+        model = student.model.merge_and_unload() if run.settings.lora_rank else student.model
+        job.task.save(model, model.state_dict(), folder, is_checkpoint=False)
         student.processor.save_pretrained(folder)
         export_onnx(folder, task=job.task.name, max_length=run.args.max_length)
         return served_costs(job, folder)["p95_ms"]

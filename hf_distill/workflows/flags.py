@@ -17,7 +17,9 @@ from hf_distill.atomic import write_text
 from hf_distill.errors import DistillError
 from hf_distill.limits import CONFIG_BYTES, check_size
 from hf_distill.ngrams import NGRAMS
+from hf_distill.serving.manifest import read_manifest
 from hf_distill.teachers.assemble import as_list
+from hf_distill.workflows.folder import RunFolder
 from hf_distill.workflows.settings import FOR_A_BUDGET, SHAPE, RunSettings, check_names
 
 INHERITED_IN_HELP = {
@@ -33,6 +35,9 @@ OUTDATED_BY = {
     "teacher": ("teacher_weights",),
     "data": ("notes",),
 }
+GROUNDS_OF_CHOICES = ("teacher", "student", *SHAPE, "lora_rank", "assistant_layers", "data", "unlabeled_data")
+TUNED_ALREADY = dict.fromkeys(("teacher_epochs", "teacher_image_size"))
+"""What a run's own teacher needs no more."""
 
 
 def read_flags(argv: Sequence[str] | None = None, parents: Sequence[Any] = (), **parser_options: Any) -> dict[str, Any]:
@@ -56,11 +61,25 @@ def read_flags(argv: Sequence[str] | None = None, parents: Sequence[Any] = (), *
     flags = vars(parser.parse_args(argv))
     if "config" not in flags:
         return flags
-    config = _read_config(flags.pop("config"))
-    outdated = {name for flag in flags for name in OUTDATED_BY.get(flag, ())}
+    path = flags.pop("config")
     lists = {action.dest for action in parser._actions if action.nargs == "+"}
-    words = [word for name, value in config.items() if name not in outdated for word in _as_flag(name, value, lists)]
-    return vars(parser.parse_args(words)) | flags
+    words = [word for name, value in _read_config(path).items() for word in _as_flag(name, value, lists)]
+    return _overridden(vars(parser.parse_args(words)), flags, RunFolder(path.parent))
+
+
+def _overridden(config: dict[str, Any], flags: dict[str, Any], run: RunFolder) -> dict[str, Any]:
+    outdated = {name for flag in flags for name in OUTDATED_BY.get(flag, ())}
+    changed = {name for name in GROUNDS_OF_CHOICES if name in flags and flags[name] != config.get(name)}
+    teacher, *others = flags.get("teacher", [""])
+    if teacher and Path(teacher).resolve() == run.teacher.resolve() and "started_from" in read_manifest(run.teacher):
+        config |= TUNED_ALREADY
+        changed -= {"teacher"} if others == config.get("teacher", [])[1:] else set()
+    automatic = [name for name in config.pop("automatic", ()) if name not in flags]
+    if changed:
+        outdated.update(automatic)
+    elif automatic:
+        config["automatic"] = automatic
+    return {name: value for name, value in config.items() if name not in outdated} | flags
 
 
 def read_settings[Settings](kind: type[Settings], argv: Sequence[str], **parser_options: Any) -> Settings:

@@ -1,11 +1,13 @@
 """Loading a job's models and its metric."""
 
 import copy
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
+import xxhash
 from torch import nn
 from transformers import set_seed
 
@@ -41,6 +43,12 @@ class Loaded:
     def is_plain(self) -> bool:
         """Whether it is a user's module, and no transformers model."""
         return not hasattr(self.model, "save_pretrained")
+
+    def processor_fingerprint(self) -> str:
+        """A hash of how it reads its inputs. A tokenizer's padding and truncation only tell of its last call."""
+        definition = json.loads(self.task.definition(self.processor) or "{}") | {"padding": None, "truncation": None}
+        settings = self.task.serving_settings(self.model, self.processor, None)
+        return xxhash.xxh3_128_hexdigest(json.dumps([definition, settings], sort_keys=True).encode())
 
     def predictor(self, classes: list[str], max_length: int | None, **settings: Any) -> TorchPredictor:
         """`classes` are those of a model that does not name its own."""

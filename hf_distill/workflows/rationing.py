@@ -1,8 +1,11 @@
 """The teacher's pass for a budget, over as many texts as leave the students time to learn from them."""
 
+import gc
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +14,7 @@ from hf_distill.data.rows import Rows
 from hf_distill.training.prefill import can_prefill, in_large_batches
 from hf_distill.workflows import stages
 from hf_distill.workflows.candidates import Candidate
+from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.preparation import Job
 from hf_distill.workflows.run import Run
 
@@ -45,18 +49,27 @@ def extended(ration: Ration, run: Run, job: Job, candidate: Candidate) -> Ration
     with progress("Running the teacher", total=total, done=done) as bar:
         while done < total and (not done or time.monotonic() < deadline):
             part = rows[done : max(FEWEST_ROWS, int(done * GROWTH))]
-            trainer = stages.make_trainer(job, part, student, job.teacher, args, "")
-            loader, args.disable_tqdm = trainer.get_train_dataloader(), True
-            is_useful = partial(can_prefill, trainer.teachers.caches, loader)
-            if trainer.loss_plan.weights().keys() == {"hard"} or not is_useful():
+            outcome = _cached(part, job, student, args, deadline if done else math.inf, bar)
+            if args.teacher_dtype:  # each trainer has its own copy of the teacher, and is in a cycle of references
+                gc.collect()
+            if outcome is None:
                 return Ration(total)
-            for batch in in_large_batches(loader.dataset, loader.collate_fn, args):
-                if done and time.monotonic() > deadline:
-                    break
-                trainer.teacher_outputs(batch).fetch()
-                if not is_useful():  # the disk is full
-                    return Ration(total)
-                bar.update(min(len(batch["input_ids"]), done + len(part) - bar.n))  # a row may make several
-            else:
-                done += len(part)
+            done += len(part) * outcome
     return Ration(done, ration.minutes + (time.monotonic() - began) / 60, limit)
+
+
+def _cached(part: Rows, job: Job, student: Loaded, args: Any, deadline: float, bar: Any) -> bool | None:
+    """Whether all of it was cached in time, or None where the cache is of no use."""
+    trainer, end = stages.make_trainer(job, part, student, job.teacher, args, ""), bar.n + len(part)
+    loader, args.disable_tqdm = trainer.get_train_dataloader(), True
+    is_useful = partial(can_prefill, trainer.teachers.caches, loader)
+    if trainer.loss_plan.weights().keys() == {"hard"} or not is_useful():
+        return None
+    for batch in in_large_batches(loader.dataset, loader.collate_fn, args):
+        if time.monotonic() > deadline:
+            return False
+        trainer.teacher_outputs(batch).fetch()
+        if not is_useful():  # the disk is full
+            return None
+        bar.update(min(len(batch["input_ids"]), end - bar.n))  # a row may make several
+    return True

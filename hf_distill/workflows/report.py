@@ -163,7 +163,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         metric = load_metric(settings.metric, task, len(classes.names))
 
         served = Path(student)
-        languages = models["student"].predictor(classes.names, None).decoder.settings.get("languages")
+        languages = task.serving_settings(models["student"].model, models["student"].processor, None).get("languages")
         is_as_asked = not settings.max_length and record.get("serving", {}).get("languages") == languages
         if not (is_as_asked and os.path.isdir(student) and is_exported(served)):
             say("Exporting the student to ONNX, for this report alone.")

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 FREE_TO_CHANGE = (
     *("output_dir", "overwrite", "threads", "teacher_cache", "teacher_cache_dir", "teacher_cache_max_gb"),
     *("push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "onnx"),
-    *("max_drop", "max_latency_ms", "max_size_mb", "max_minutes", "metric", "ood_data", "baseline"),
+    *("max_drop", "max_latency_ms", "max_size_mb", "max_minutes", "metric", "ood_data", "baseline", "automatic"),
     *("teacher", "student", "data", "unlabeled_data", "small_models"),
 )
 
@@ -30,6 +30,7 @@ class Run:
         self.given = dict(given)
         """All that the user set. The stages add what they chose, for config.yaml."""
         self.settings, self.training = split_settings(given)
+        self.set_by_the_user = plain_settings(given).keys() - {*(self.settings.automatic or ())}
         self.folder = folder = RunFolder(Path(given["output_dir"]))
         self.args = self.arguments({}, folder.student)
         self.notes = list(self.settings.notes or ())
@@ -61,9 +62,14 @@ class Run:
         """Refuse a finished run's folder at once, before any model is loaded."""
         if not self._record.exists():
             self._claim_folder()
-        for source in (*self.settings.teachers, *(self.settings.small_models or ())):
+        self.check_unread(self.folder.student, self.folder.baseline, *self._assistants, *self._checkpoints)
+
+    def check_unread(self, *replaced: Path) -> None:
+        """After an interruption the same command would start from the replacement, and the original be lost."""
+        settings = self.settings
+        for source in (*settings.teachers, settings.student, *(settings.small_models or ())):
             if isinstance(source, str | Path) and any(
-                Path(source).resolve() == each.resolve() for each in self._checkpoints
+                Path(source).expanduser().resolve().is_relative_to(each.resolve()) for each in replaced
             ):
                 raise DistillError(f"This run would replace {source}, which it reads. Choose another --output_dir.")
 

@@ -1,6 +1,5 @@
 """`hf-distill search`: tuning the loss and the learning rate with Optuna, on validation data."""
 
-import math
 import shlex
 from collections.abc import Mapping
 from functools import partial
@@ -12,7 +11,9 @@ from hf_distill.errors import DistillError
 from hf_distill.ngrams import NGRAMS
 from hf_distill.results import HEADINGS, as_text
 from hf_distill.workflows import defaults, stages
-from hf_distill.workflows.flags import write_config
+from hf_distill.workflows.flags import TUNED_ALREADY, write_config
+from hf_distill.workflows.judged import JudgedTrainer
+from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.preparation import Job, prepared
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.starts import build_student
@@ -48,10 +49,7 @@ def search(trials: int = 20, **given: Any) -> Path:
         if not ended() and not study.get_trials(states=(optuna.trial.TrialState.WAITING,)):
             study.enqueue_trial({name: first[name] for name in ranges})  # so the result is never behind the defaults
         if len(ended()) < trials:
-            trainer = stages.make_trainer(
-                job, job.lessons, student, job.teacher, _shortened(run, job), "A trial", afresh=True
-            )
-            trainer.hyperparameter_search(
+            _trainer_of_trials(run, job, student).hyperparameter_search(
                 hp_space=lambda trial: _as_arguments(_suggested(trial, ranges), run),
                 compute_objective=lambda metrics: metrics[f"eval_{metric}"],
                 n_trials=trials - len(ended()),
@@ -64,7 +62,8 @@ def search(trials: int = 20, **given: Any) -> Path:
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=RANDOM_TRIALS // 2 + 1),
                 **where,
             )
-        write_config(run.folder.config, config | _as_arguments(study.best_params, run) | _reused(run, job))
+        tuned = _as_arguments(study.best_params, run) | {"automatic": None}  # all now hold for other data too
+        write_config(run.folder.config, config | tuned | _reused(run, job))
         run.reopen()  # so that more trials can be added
         command = ["hf-distill", "run", "--config", str(run.folder.config)]
         say(as_text(_table(ended(), ranges, metric)))
@@ -109,12 +108,14 @@ def _as_arguments(values: Mapping[str, float], run: Run) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in named} | losses
 
 
-def _shortened(run: Run, job: Job) -> Any:
-    steps = max(1, int(SHARE_OF_A_RUN * defaults.planned_steps(run.args, len(job.lessons))))
-    changes = {"max_steps": steps, "eval_steps": math.ceil(steps / EVALUATIONS), "eval_strategy": "steps"}
+def _trainer_of_trials(run: Run, job: Job, student: Loaded) -> JudgedTrainer:
     chosen = {name: getattr(run.args, name) for name in defaults.RECORDED}
-    trial = {**chosen, **run.training, **changes, "save_strategy": "no"}
-    return defaults.student_arguments(trial, job.scratch / "trial", run.folder.cache)
+    schedule = {"eval_steps": 1 / EVALUATIONS, "eval_strategy": "steps", "save_strategy": "no"}
+    args = defaults.student_arguments(chosen | run.training | schedule, job.scratch / "trial", run.folder.cache)
+    trainer = stages.make_trainer(job, job.lessons, student, job.teacher, args, "A trial", afresh=True)
+    # Only the trainer knows its rows, of which a long text makes several.
+    args.max_steps = max(1, int(SHARE_OF_A_RUN * defaults.planned_steps(run.args, len(trainer.train_dataset))))
+    return trainer
 
 
 def _reused(run: Run, job: Job) -> dict[str, Any]:
@@ -122,8 +123,7 @@ def _reused(run: Run, job: Job) -> dict[str, Any]:
     root = run.folder.root.resolve()
     reused = {"output_dir": root / "best", "teacher_cache_dir": Path(run.args.teacher_cache_dir).resolve()}
     if job.teacher and not job.teacher.trained:
-        done = dict.fromkeys(("teacher_image_size", "teacher_epochs"))
-        return reused | done | {"teacher": [run.folder.teacher, *run.settings.teachers[1:]]}
+        return reused | TUNED_ALREADY | {"teacher": [run.folder.teacher, *run.settings.teachers[1:]]}
     return reused
 
 

@@ -123,6 +123,9 @@ class RunSettings(JobSettings):
     baseline_learning_rate: float | None = option(None, "For that. Default: 1e-4, or more for a small student.")
     onnx: bool = option(True, "Include onnx/ when pushing to the Hub.")
     notes: list[str] | None = option(None, "Sentences to show under the table and in the model card.")
+    automatic: list[str] | None = option(
+        None, "In a config: the settings that its run chose, and that are chosen anew for other models or data."
+    )
 
     @property
     def teachers(self) -> list[Any]:

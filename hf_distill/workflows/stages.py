@@ -23,7 +23,7 @@ from hf_distill.teachers.placing import device_for_scoring
 from hf_distill.training.checkpoints import RegularCheckpoints, last_whole_checkpoint
 from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import defaults
-from hf_distill.workflows.flags import write_config
+from hf_distill.workflows.flags import plain_settings, write_config
 from hf_distill.workflows.judged import JudgedTrainer, NgramTrainer
 from hf_distill.workflows.loading import Loaded, load
 from hf_distill.workflows.preparation import Job
@@ -38,15 +38,18 @@ def fine_tune_teacher(run: Run, job: Job) -> None:
     if job.teacher is None or job.teacher.trained:
         return
     target, rows = run.folder.teacher, job.splits.train[job.splits.train.labelled]
+    run.check_unread(target)
     classes, config = len(job.classes.names), getattr(job.teacher.model, "config", None)
     rate = run.settings.teacher_learning_rate or defaults.teacher_rate(config, classes)
     args = defaults.teacher_arguments(rate, run.training, run.folder.checkpoints(target))
     args.num_train_epochs = run.settings.teacher_epochs or defaults.teacher_epochs(args, len(rows), classes)
     run.given |= {"teacher_epochs": args.num_train_epochs, "teacher_learning_rate": rate}
+    origins = {"started_from": run.identity["teacher"], "processor": job.teacher.processor_fingerprint()}
     trainer = make_trainer(job, rows, job.teacher, None, args, "Fine-tuning the teacher")
-    trainer.provenance["started_from"] = run.identity["teacher"]
-    planned, saved = trainer.lineage(), read_manifest(target)
-    if all(saved.get(key) == planned[key] for key in ("started_from", "data", "settings", "seed")):
+    trainer.provenance |= origins
+    # A teacher that does not record its processor is taken to have had this one.
+    planned, saved = trainer.lineage(), {"processor": origins["processor"]} | read_manifest(target)
+    if all(saved.get(key) == planned[key] for key in (*origins, "data", "settings", "seed")):
         say(f"Reusing {target}, which was fine-tuned from the same model, data and settings.")
     else:
         run.claim(target)
@@ -106,6 +109,7 @@ def train_student(
     return {
         "rows": len(trainer.train_dataset),
         "steps": trainer.state.global_step,
+        "planned": trainer.state.max_steps,
         "history": trainer.state.log_history,
     }
 
@@ -121,7 +125,9 @@ def finish_student(run: Run, job: Job, outcome: dict[str, Any], recorded: Sequen
         for report in (folder.report, folder.page):  # these describe the student that was just replaced
             report.unlink(missing_ok=True)
         shutil.rmtree(folder.baseline, ignore_errors=True)
-        write_config(folder.config, replayed(run, job, recorded))
+        settings = plain_settings(replayed(run, job, recorded))
+        automatic = [name for name in settings if name not in (*run.set_by_the_user, "automatic")]
+        write_config(folder.config, settings | {"automatic": automatic})
     run.finish_stage("student", outcome)
 
 
