@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+KEEP_HALF_CHARACTERS = "backslashreplace"
+"""A JSON file can hold half of an emoji, which UTF-8 cannot. This writes the same escape back."""
+
 
 @contextmanager
 def writing(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("w", encoding=encoding, newline="") as file:
+        with partial.open("w", encoding=encoding, errors=KEEP_HALF_CHARACTERS, newline="") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -13,6 +13,13 @@ class GateError(DistillError):
     """The job is finished and every file is kept, but the student missed a limit such as `max_drop`."""
 
 
+def not_finite(what: str) -> DistillError:
+    return DistillError(
+        f"{what} are not finite (NaN or infinite). Check the model's weights; if it overflows in fp16, run it in bf16 "
+        "or fp32."
+    )
+
+
 def listed(values: Iterable[object], most: int = 12) -> str:
     """Spell out values for a message, without flooding the terminal."""
     quoted = [repr(value) for value in values]

@@ -9,9 +9,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
-from hf_distill.errors import DistillError
+from hf_distill.errors import DistillError, not_finite
 from hf_distill.losses.chunked import TokenLogits
 from hf_distill.models import autocast
 from hf_distill.serving.generating import NO_TOKEN
@@ -114,6 +114,13 @@ def _plain_decoding(model: Any) -> Iterator[None]:
         settings |= own
 
 
+def _checked(_ids: Tensor, logits: Tensor) -> Tensor:
+    """Of NaN, greedy writing would make a text without a word of warning, and sampling would crash a GPU."""
+    if not logits.amax(-1).isfinite().all():
+        raise not_finite("The logits of a model that is writing")
+    return logits
+
+
 @torch.no_grad()
 def write(
     model: Any,
@@ -133,6 +140,7 @@ def write(
         options |= {"decoder_input_ids": start, "decoder_start_token_id": settings["start_ids"][0]}
     # The least number of tokens is no way to go on: it would also change which ones are chosen.
     options |= {"eos_token_id": stops or [NO_TOKEN], "pad_token_id": settings["pad_token_id"]}
+    options["logits_processor"] = LogitsProcessorList([_checked])
     with torch.random.fork_rng(devices=[ids.device] if ids.is_cuda else []), _plain_decoding(model):
         if sampling.seed is not None:
             torch.manual_seed(sampling.seed)

@@ -63,6 +63,20 @@ def test_after_the_first_step_the_teacher_runs_once_in_large_batches_from_long_t
     assert lengths == sorted(lengths, reverse=True)
 
 
+def test_a_large_batch_that_does_not_fit_is_left_to_training_and_the_pass_goes_on():
+    trainer, rows = tiny.trainer(train_dataset=tiny.dataset(64), per_device_train_batch_size=4), []
+
+    def shown(_module, _args, kwargs):
+        rows.append(len(kwargs["input_ids"]))
+        if len(rows) == 2:
+            raise torch.OutOfMemoryError
+
+    trainer.teacher_model.register_forward_pre_hook(shown, with_kwargs=True)
+    trainer.train()
+    assert rows[2] > 4
+    assert sum(rows) - rows[1] == 64
+
+
 @pytest.mark.parametrize(
     ("options", "rows"),
     [

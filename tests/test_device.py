@@ -1,6 +1,7 @@
 """A cached step on a device. The meta device stands in where there is no GPU: its values cannot be read at all."""
 
 from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import TrainerCallback
 
 from hf_distill import DistillError
 from hf_distill.teachers import resident
+from hf_distill.teachers.placing import computing_dtype
 from hf_distill.teachers.resident import ResidentRows
 from hf_distill.teachers.store import RowStore
 from hf_distill.training.terms import FiniteCheck
@@ -119,3 +121,12 @@ def test_on_cuda_a_cached_step_never_synchronises_and_equals_a_live_one(bf16):
     rows = cached.teachers.caches[0].resident.rows
     assert [row["logits"].is_cuda for row in rows.values()] == [True] * 16
     assert tiny.distance(cached, tiny.trained(teacher_cache="off", **options)) < (5e-2 if bf16 else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("student", "given", "expected"),
+    [("cuda", None, torch.float32), ("cuda", "bf16", torch.bfloat16), ("cpu", None, torch.bfloat16)],
+)
+def test_a_teacher_on_the_cpu_does_not_take_the_precision_of_a_gpu(student, given, expected):
+    args = SimpleNamespace(bf16=True, device=torch.device(student), teacher_device="cpu", teacher_dtype=given)
+    assert computing_dtype(args) == expected

@@ -246,3 +246,25 @@ def test_a_misspelt_flag_gets_a_suggestion():
 def test_a_teachers_fine_tuning_suits_its_width_and_its_data(width, classes, rows, rate, epochs):
     assert defaults.teacher_rate(SimpleNamespace(hidden_size=width), classes) == rate
     assert defaults.teacher_epochs(tiny.arguments(per_device_train_batch_size=32), rows, classes) == epochs
+
+
+def test_a_replay_with_another_depth_gets_that_depths_defaults_and_keeps_the_users_settings(monkeypatch):
+    teacher, data = tiny.save(tiny.teacher(layers=8), "teacher"), tiny.write_csv("a.csv", ROWS[:60])
+    distill(teacher, None, data, "run", student_layers=2, max_steps=1, alpha=0.5, baseline=False, threads=1)
+
+    def stop(trainer, *_):
+        raise StopIteration(trainer.args)
+
+    monkeypatch.setattr(DistillationTrainer, "train", stop)
+    with pytest.raises(StopIteration) as stopped:
+        main(["run", "--config", "run/config.yaml", "--student_layers", "4", "--output_dir", "deeper"])
+    args = stopped.value.value
+    assert (args.layer_map, args.learning_rate, args.alpha) == ([(1, 2), (2, 4), (3, 6)], 9e-4 / 4, 0.5)
+
+
+@pytest.mark.usefixtures("no_training")
+@pytest.mark.parametrize("marks", [{"is_quantized": True}, {"hf_device_map": {"bert": 0, "classifier": "cpu"}}])
+def test_a_teacher_that_the_report_could_not_move_is_refused_at_the_start(marks):
+    vars(teacher := tiny.teacher()).update(marks)
+    with pytest.raises(DistillError, match="quantized or spread over devices"):
+        distill(teacher, None, tiny.write_csv("a.csv", ROWS[:40]), teacher_tokenizer=tiny.tokenizer(), **QUICK)

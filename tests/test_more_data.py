@@ -271,3 +271,19 @@ def test_ngrams_learn_from_soft_labels_with_a_named_tokenizer(base):
     tiny.write_csv("soft.csv", [(text, json.dumps({label: 1})) for text, label in ROWS], ("text", "soft_labels"))
     main(["run", "--student", "ngrams", "--student_tokenizer", "base", "--data", "soft.csv", "--output_dir", "run"])
     assert Predictor.from_pretrained("run/student")(["it was superb"])[0]["label"] == "good"
+
+
+def test_half_an_emoji_in_a_copied_column_is_written_back(trained_teacher, exported):
+    Path("texts.jsonl").write_text('{"text": "a great film", "bio": "cut \\ud83d"}\n')
+    given = ["--data", "texts.jsonl", "--text_column", "text", "--output"]
+    main(["label", "--teacher", str(trained_teacher), *given, "soft.jsonl"])
+    main(["predict", str(exported), *given, "answers.jsonl"])
+    assert [lines(name)[0]["bio"] for name in ("soft.jsonl", "answers.jsonl")] == ["cut \ud83d"] * 2
+
+
+def test_label_stops_at_a_teacher_whose_logits_are_not_finite():
+    teacher = tiny.teacher()
+    teacher.classifier.bias.data[0] = float("inf")
+    given = ["--teacher", str(tiny.save(teacher, "teacher")), "--data", str(tiny.write_csv("texts.csv", ROWS[:5]))]
+    with pytest.raises(SystemExit, match="not finite"):
+        main(["label", *given, "--output", "soft.jsonl"])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_distill.errors import DistillError, listed
+from hf_distill.errors import DistillError, listed, not_finite
 from hf_distill.features.capture import Capture, is_feature
 from hf_distill.features.layout import check_tokens
 from hf_distill.models import autocast, input_names, on_device
@@ -52,8 +52,5 @@ class LiveTeacher(Teacher):
             raise DistillError(f"The teacher has no output {listed(unknown)}. Read one of {listed(available, 30)}.")
         outputs = {name: available[name].to(self.device, torch.float32) for name in names}
         if broken := [name for name in names if not is_feature(name) and not outputs[name].isfinite().all()]:
-            raise DistillError(
-                f"The teacher's {listed(broken)} are not finite (NaN or infinite) when run in {self.dtype}. "
-                "Check its weights; if it overflows in half precision, train with bf16 or in fp32."
-            )
+            raise not_finite(f"In {self.dtype}, the teacher's {listed(broken)}")
         return outputs

@@ -16,7 +16,9 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def computing_dtype(args: Any) -> torch.dtype:
-    """Its own precision, or else the student's mixed one."""
+    """Its own precision, or else the student's mixed one. That of a GPU says nothing of what a CPU is fast in."""
+    if not args.teacher_dtype and args.teacher_device == "cpu" != args.device.type:
+        return torch.float32
     mixed = "bf16" if args.bf16 else "fp16" if args.fp16 else getattr(args, "mixed_precision", None)
     return PRECISIONS.get(args.teacher_dtype or mixed or "", torch.float32)
 
@@ -48,6 +50,16 @@ def device_for_scoring(args: Any) -> torch.device:
     if args.teacher_dtype or args.teacher_device == SHARDED:
         return torch.device("cpu")
     return _available(args.teacher_device) if args.teacher_device else torch.device(args.device)
+
+
+def check_movable(teacher: Any) -> None:
+    """A report scores the teacher in fp32 and times it on the CPU."""
+    places = set((getattr(teacher, "hf_device_map", None) or {}).values())
+    if getattr(teacher, "is_quantized", False) or len(places) > 1 or "disk" in places:
+        raise DistillError(
+            "The teacher is quantized or spread over devices, and the report must run it whole in fp32. Load it "
+            "plainly and set teacher_dtype, or teach with it through `DistillationTrainer`."
+        )
 
 
 def _available(name: str) -> torch.device:

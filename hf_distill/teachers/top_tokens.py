@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_distill.data.token_labels import TOP_K, as_cell, record_type
-from hf_distill.errors import DistillError, listed
+from hf_distill.errors import DistillError, listed, not_finite
 from hf_distill.exchanges import Exchange
 from hf_distill.inference import TorchPredictor
 from hf_distill.losses.chunked import TopTokens
@@ -39,6 +39,8 @@ def top_token_cells(teacher: TorchPredictor, inputs: Sequence[Any], batch_size: 
     cells, parts = [], map(found.__getitem__, range(len(lines)))
     for exchange, own in zip(exchanges, by_input):
         values = np.vstack([*islice(parts, len(own))] or [np.zeros((0, 2 * TOP_K + 1))])
+        if np.isnan(values).any():
+            raise not_finite("The teacher's logits")
         targets = [token for line in own for token in feeder.targets(line)]
         cells.append(as_cell(exchange, targets, *np.hsplit(values, [values.shape[1] // 2])))
     return cells

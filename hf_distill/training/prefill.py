@@ -47,8 +47,7 @@ class Prefill(TrainerCallback):
         batches_left = (state.max_steps - state.global_step + 1) * args.gradient_accumulation_steps
         # With fewer batches left than an epoch has, some rows are never trained on.
         if self._storing() and _repeats(train_dataloader) and 1 < len(train_dataloader) <= batches_left:
-            with suppress(torch.OutOfMemoryError):
-                self._fill(train_dataloader.dataset, train_dataloader.collate_fn, args)
+            self._fill(train_dataloader.dataset, train_dataloader.collate_fn, args)
         if args.world_size > 1:
             share_rows(self.caches, cache_folder(args), args.process_index)
 
@@ -57,7 +56,9 @@ class Prefill(TrainerCallback):
 
     def _fill(self, dataset: Any, collate: Any, args: Any) -> None:
         for batch in in_large_batches(dataset, collate, args):
-            self.consult(batch)
+            # The later batches are shorter and may fit. Giving up would leave other processes waiting for the pass.
+            with suppress(torch.OutOfMemoryError):
+                self.consult(batch)
             if not self._storing():
                 break
 

@@ -14,7 +14,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 
-from hf_distill.atomic import write_text
+from hf_distill.atomic import KEEP_HALF_CHARACTERS, write_text
 from hf_distill.console import progress, quiet_libraries, say
 from hf_distill.data.cells import as_class, unpacked
 from hf_distill.data.columns import is_header_again
@@ -107,7 +107,8 @@ def _write(settings: LabelSettings, source: Path, partial: Path, record: Path, p
                 found = labeller.cells(predictor, list(share.values()), settings.batch_size) if share else []
             cells = dict(gather_object(list(zip(share, found))))
             if writes:
-                file.write("".join(json_line({**row, COLUMN: cells.get(n)}) for n, row in enumerate(chunk)).encode())
+                lines = "".join(json_line({**row, COLUMN: cells.get(n)}) for n, row in enumerate(chunk))
+                file.write(lines.encode(errors=KEEP_HALF_CHARACTERS))
                 file.flush()
             bar.update(len(chunk))
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hf_distill.classes import are_placeholders
 from hf_distill.data.soft_labels import as_cell
-from hf_distill.errors import DistillError, listed
+from hf_distill.errors import DistillError, listed, not_finite
 from hf_distill.exchanges import Exchange
 from hf_distill.teachers.top_tokens import top_token_cells
 from hf_distill.workflows.loading import Loaded
@@ -32,7 +34,9 @@ class ClassLabeller:
         return given
 
     def cells(self, teacher: Any, inputs: Sequence[Any], batch_size: int) -> list[dict[str, Any]]:
-        probabilities = teacher.decoder.probabilities(teacher.outputs(inputs, batch_size).astype(float))
+        if not np.isfinite(logits := teacher.outputs(inputs, batch_size)).all():
+            raise not_finite("The teacher's logits")
+        probabilities = teacher.decoder.probabilities(logits.astype(float))
         return [as_cell(teacher.decoder.labels, each) for each in probabilities.tolist()]
 
 
