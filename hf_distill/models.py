@@ -18,6 +18,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from hf_distill import ngrams  # noqa: F401, since importing it lets transformers load that student
 from hf_distill.compat import SAVE_OPTIONS
@@ -56,6 +57,11 @@ def trusting_remote_code(trusted: bool) -> Iterator[None]:
         yield
     finally:
         _remote_code_trusted.reset(token)
+
+
+def runs_its_own_code(model: nn.Module) -> bool:
+    """Whether it was loaded with `trust_remote_code`, and made use of that."""
+    return any(type(each).__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.") for each in model.modules())
 
 
 def load_stored(loader: Any, source: str | os.PathLike[str], **options: Any) -> Any:
@@ -258,6 +264,13 @@ def fingerprint(model: Any) -> str:
         digest.update(name.encode())
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def adapter_state(model: nn.Module) -> str:
+    """Which PEFT adapters are on, and how strongly. No weight or config tells that."""
+    layers = [each for each in model.modules() if hasattr(each, "disable_adapters") and hasattr(each, "base_layer")]
+    states = [(each.active_adapters, each.disable_adapters, getattr(each, "scaling", None)) for each in layers]
+    return xxhash.xxh3_64_hexdigest(repr(states).encode()) if states else ""
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -223,3 +223,15 @@ def test_the_least_recently_used_file_is_evicted_and_other_files_are_not():
         assert store.read([b"key"]) == {}
         store.write({b"key": bytes(1_000_000)})
     assert sorted(path.stem for path in Path().iterdir()) == ["new", "notes", "recent"]
+
+
+def test_a_teachers_other_adapter_is_another_teacher():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["query"], init_lora_weights=False)
+    teacher = peft.get_peft_model(tiny.teacher(), config, "first")
+    teacher.add_adapter("second", config)
+    rows = []
+    for adapter in ("first", "second", "first"):
+        teacher.set_adapter(adapter)
+        rows.append(run(teacher_model=teacher, hidden_weight=0)[1])
+    assert rows == [16, 16, 0]

@@ -9,10 +9,11 @@ import safetensors.torch
 import transformers
 from huggingface_hub import ModelCard
 
-from hf_distill import DistillError, Predictor, distill
+from hf_distill import DistillError, Predictor, distill, export_onnx
 from hf_distill.cli import main
 from hf_distill.compat import TRANSFORMERS_5
-from tests import tiny
+from hf_distill.serving.manifest import read_manifest, write_manifest
+from tests import every_task, tiny
 
 TOKENIZER = {
     "tokenizer.json",
@@ -151,3 +152,79 @@ def test_class_names_stay_text_in_the_card_and_a_readme_of_the_users_is_kept():
     Path("student/README.md").write_text("Mine")
     trainer.save_model("student")
     assert Path("student/README.md").read_text() == "Mine"
+
+
+def test_the_trainer_pushes_the_export_that_was_tuned_unless_it_is_stale(hub):
+    trainer = tiny.trained()
+    trainer.save_model()
+    export_onnx("out", max_length=9)
+    trainer.push_to_hub()
+    pushed = hub.repositories["tester/out"].files
+    assert pushed["onnx/model_quantized.onnx"] == Path("out/onnx/model_quantized.onnx").read_bytes()
+    assert Predictor.from_pretrained("tester/out").settings["max_length"] == 9
+
+    trainer.model.classifier.bias.data[0] = 50
+    trainer.push_to_hub()
+    assert Predictor.from_pretrained("tester/out")(["great"])[0]["label"] == tiny.CLASSES[0]
+
+
+def test_push_refuses_an_export_of_other_weights_and_a_new_export_drops_the_old_figures(hub, trained_teacher):
+    data = tiny.write_csv("reviews.csv", tiny.reviews(80))
+    student = distill(trained_teacher, None, data, "run", student_layers=1, max_steps=1, threads=1).student_dir
+    assert "times as fast" in (student / "README.md").read_text()
+    tiny.model(layers=1).save_pretrained(student)
+    with pytest.raises(SystemExit, match="exported from other weights"):
+        main(["push", str(student), "small"])
+    assert not hub.repositories
+
+    main(["export", str(student), "--overwrite"])
+    main(["push", str(student), "small"])
+    assert b"times as fast" not in hub.repositories["tester/small"].files["README.md"]
+
+
+def test_a_pushed_student_is_reported_on_and_exported_as_its_folder_is(hub, capsys):
+    teacher, data = every_task.saved_teacher("multi-label"), every_task.write("multi-label")
+    options = {"student_layers": 1, "max_steps": 2, "max_length": 9, "threads": 1, "baseline": False}
+    distill(teacher, None, data, "run", push_to_hub=True, **options)
+    record = read_manifest(Path("run/student"))["serving"]
+
+    main(["report", "--teacher", str(teacher), "--student", "tester/run", "--data", str(data), "--output_dir", "out"])
+    assert "Exporting the student" not in capsys.readouterr().out
+    assert json.loads(Path("out/report.json").read_text())["truncated"]["max_length"] == 9
+    again = read_manifest(export_onnx("tester/run", "again"))["serving"]
+    assert (again["max_length"], again["thresholds"]) == (9, record["thresholds"])
+
+
+def test_a_report_gives_the_student_the_thresholds_of_its_export():
+    teacher = every_task.saved_teacher("multi-label")
+    student = export_onnx(every_task.saved_teacher("multi-label", "student"))
+    record = read_manifest(student)
+    record["serving"]["thresholds"] = [1.1] * len(tiny.CLASSES)  # so it names no label at all
+    write_manifest(student, record)
+    Path("data").mkdir()
+    for seed, name in enumerate(("validation", "test")):
+        every_task.write("multi-label", path=f"data/{name}.jsonl", seed=seed)
+    main(["report", "--teacher", str(teacher), "--student", str(student), "--data", "data", "--output_dir", "out"])
+    scores = {
+        each["key"]: each["metrics"]["micro_f1"] for each in json.loads(Path("out/report.json").read_text())["models"]
+    }
+    assert scores["teacher"] > 0 == scores["student"] == scores["int8"]
+
+
+def test_a_students_own_code_is_pushed_whatever_its_files_are_named(hub):
+    folder = tiny.save(tiny.model(), "own")
+    (folder / "base.py").write_text("from transformers import BertForSequenceClassification as Base\n")
+    (folder / "modeling.py").write_text("from .base import Base\n\nclass Own(Base):\n    pass\n")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"auto_map": {"AutoModelForSequenceClassification": "modeling.Own"}})
+    )
+    loader = transformers.AutoModelForSequenceClassification
+    trainer = tiny.trained(model=loader.from_pretrained(folder, trust_remote_code=True))
+    trainer.push_to_hub()
+    assert hub.repositories["tester/out"].files.keys() == STUDENT | ONNX | {"modeling.py", "base.py"}
+
+    Path("out/my_script.py").write_text("secret = 1")
+    main(["push", "out", "copy"])
+    assert "my_script.py" not in hub.repositories["tester/copy"].files
+    assert type(loader.from_pretrained("tester/copy", trust_remote_code=True)).__name__ == "Own"

@@ -159,7 +159,7 @@ def test_the_moving_average_follows_its_formula():
 
 def test_a_resumed_moving_average_ends_as_an_unbroken_one():
     options = {"teacher_model": None, "teacher_ema": 0.9, "num_train_epochs": 4, "save_strategy": "epoch"}
-    whole, resumed = tiny.trained(**options), tiny.trainer(**options)
+    whole, resumed = tiny.trained(**options), tiny.trainer(model=tiny.model(seed=9), **options)  # as a new head is
     resumed.train("out/checkpoint-2")
     assert tiny.distance(whole, resumed) < 1e-6
 

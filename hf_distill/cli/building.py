@@ -46,7 +46,9 @@ def export(argv: Sequence[str]) -> None:
     parser = model_parser(export, "A transformers folder, or a Hub id.")
     parser.add_argument("--output_dir", help="Default: the model's own folder.")
     parser.add_argument("--task", help="Default: the one that the model was trained for, or its head is built for.")
-    parser.add_argument("--max_length", type=positive, help="Tokens kept of each text. Default: as in training.")
+    parser.add_argument(
+        "--max_length", type=positive, help="Tokens kept of each text. Default: as before, or in training."
+    )
     parser.add_argument("--languages", nargs=2, help="For NLLB or mBART, the source's code and the target's.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Let the model run code of its own.")
@@ -87,9 +89,12 @@ def push(argv: Sequence[str]) -> None:
     parser.add_argument("--revision", help="The branch to push to. Default: main.")
     parser.add_argument("--no_onnx", action="store_true", help="Leave onnx/ out.")
     flags = parser.parse_args(argv)
+    from hf_distill.deploy.export import check_not_stale
     from hf_distill.hub.push import check_pushable, create_repository, push_student
 
     check_pushable(Path(flags.model))
+    if not flags.no_onnx:
+        check_not_stale(Path(flags.model))
     repo_id = create_repository(flags.repo_id, private=not flags.public, branch=flags.revision)
     commit = push_student(Path(flags.model), repo_id, revision=flags.revision, onnx=not flags.no_onnx)
     print(f"Pushed to {commit.repo_url}.")

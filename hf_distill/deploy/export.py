@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +20,7 @@ from hf_distill.deploy.verify import verify
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import Head
 from hf_distill.hub.card import write_card
+from hf_distill.hub.fetch import stored_folder, stored_record
 from hf_distill.inference import TorchPredictor
 from hf_distill.languages import set_languages
 from hf_distill.models import WEIGHT_FILES, trusting_remote_code, with_saved_weights
@@ -33,6 +35,8 @@ from hf_distill.serving.manifest import (
 )
 from hf_distill.tasks import check_fit, task_named, task_of
 from hf_distill.tasks.base import Task
+
+ANY_WEIGHTS = (*WEIGHT_FILES, "pytorch_model*.bin")
 
 
 def export_onnx(
@@ -55,7 +59,7 @@ def export_onnx(
         output_dir: Where to write. Default: the model's own folder.
         task: Default: the one that the model was trained for, or that its head is built for.
         module: For a student that is a plain `nn.Module`: one of its class. The weights are the folder's.
-        max_length: Tokens that `Predictor` keeps of each text. Default: as in training, or the model's limit.
+        max_length: Tokens that `Predictor` keeps of each text. Default: as in its last export or its training.
         languages: For NLLB or mBART, the source's code and the target's. Default: its tokenizer's.
         validation_texts: Inputs on which int8 may cost 0.5 points. Past that, sensitive operators stay float.
         validation_labels: Their labels, as a data file has them. Without, the fp32 model's answers are the measure.
@@ -71,8 +75,9 @@ def export_onnx(
     if not overwrite and any((folder / name).exists() for name in (FP32_FILE, INT8_FILE)):
         raise DistillError(f"{folder / ONNX_FOLDER} holds an export already. Pass overwrite to replace it.")
 
+    model = stored_folder(model) or model
     elsewhere = folder.resolve() != Path(model).resolve()
-    if elsewhere and any(any(folder.glob(pattern)) for pattern in (*WEIGHT_FILES, "pytorch_model*.bin")):
+    if elsewhere and any(any(folder.glob(pattern)) for pattern in ANY_WEIGHTS):
         raise DistillError(f"{folder} holds another model's weights. Export to a folder of its own.")
 
     with quiet_libraries(), trusting_remote_code(trust_remote_code):
@@ -101,6 +106,7 @@ def export_onnx(
         if elsewhere and module is None:  # Optimum loads the graphs through these
             source.model.config.save_pretrained(folder)
             pristine.save_pretrained(folder)
+    manifest.pop("results", None)  # they were measured on the files that these replace
     write_manifest(folder, manifest | {"serving": serving | {"exported_from": _source_fingerprint(folder)}})
     if "teachers" in manifest:
         write_card(folder)
@@ -109,11 +115,7 @@ def export_onnx(
 
 def exported_task(source: str | os.PathLike[str], name: str | None, trust_remote_code: bool = False) -> Task:
     with trusting_remote_code(trust_remote_code):
-        return (
-            task_named(named)
-            if (named := name or read_manifest(Path(source)).get("task"))
-            else task_of([Head.of(source)])
-        )
+        return task_named(named) if (named := name or stored_record(source).get("task")) else task_of([Head.of(source)])
 
 
 def recorded_length(record: Mapping[str, Any]) -> int | None:
@@ -125,6 +127,23 @@ def is_exported(folder: Path) -> bool:
     """Whether the folder holds an export of the very weights beside it."""
     serving = read_manifest(folder).get("serving")
     return bool(serving and (folder / INT8_FILE).exists() and serving["exported_from"] == _source_fingerprint(folder))
+
+
+def check_not_stale(folder: Path) -> None:
+    if (folder / INT8_FILE).exists() and not is_exported(folder):
+        raise DistillError(
+            f"{folder / ONNX_FOLDER} was exported from other weights or another config than those beside it. Run "
+            "`hf-distill export --overwrite` on the folder, or pass --no_onnx."
+        )
+
+
+def copy_export(source: Path, target: Path) -> None:
+    if serving := read_manifest(source).get("serving"):
+        (target / ONNX_FOLDER).mkdir()
+        for name in EXPORTED_FILES:
+            if (source / name).exists():
+                shutil.copy(source / name, target / name)
+        write_manifest(target, {"serving": serving})
 
 
 def drop_stale_export(folder: Path) -> dict[str, Any]:
@@ -199,7 +218,7 @@ def _same_tokenizer(first: Path, second: Path) -> bool:
 
 def _source_fingerprint(folder: Path) -> str:
     digest = xxhash.xxh3_128()
-    patterns = ("config.json", "generation_config.json", "chat_template.jinja", *WEIGHT_FILES, *sentences.FILES)
+    patterns = ("config.json", "generation_config.json", "chat_template.jinja", *ANY_WEIGHTS, *sentences.FILES)
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with path.open("rb") as file:
             while chunk := file.read(1 << 24):

@@ -135,7 +135,7 @@ def check_same_run(saved: Mapping[str, Any], current: Mapping[str, Any], checkpo
         if saved["settings"].get(name) != current["settings"].get(name)
     ]
     before, now = ([(each["fingerprint"], each["weight"]) for each in run["teachers"]] for run in (saved, current))
-    if before != now:
+    if before != now and not saved["settings"].get("teacher_ema"):  # a moving average is in the checkpoint
         changes.append("the teacher is another one")
     if saved["data"]["fingerprint"] != current["data"]["fingerprint"]:
         changes.append("the training data differs")

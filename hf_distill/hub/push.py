@@ -1,11 +1,14 @@
 """Uploading a student. Only files on a fixed list ever leave the machine."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from hf_distill import sentences
 from hf_distill.errors import DistillError, first_line
@@ -13,20 +16,19 @@ from hf_distill.hub.card import CARD, write_card
 from hf_distill.models import VOCABULARY_FILES, WEIGHT_FILES
 from hf_distill.serving.manifest import EXPORTED_FILES, MANIFEST, read_manifest
 
+CONFIGS = ("config.json", "tokenizer_config.json", "preprocessor_config.json")
 STUDENT_FILES = (
     CARD,
     MANIFEST,
-    "config.json",
+    *CONFIGS,
     "adapter_config.json",
     *WEIGHT_FILES,
     *VOCABULARY_FILES,
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),  # of a student with code of its own
     *sentences.FILES,
-    "preprocessor_config.json",
     "merges.txt",
     "generation_config.json",
     "chat_template.jinja",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
 )
@@ -63,7 +65,7 @@ def push_student(
         return HfApi().upload_folder(
             repo_id=repo_id,
             folder_path=folder,
-            allow_patterns=[*STUDENT_FILES, *(EXPORTED_FILES if onnx else ())],
+            allow_patterns=[*STUDENT_FILES, *_own_code(folder), *(EXPORTED_FILES if onnx else ())],
             # An earlier student's export, shards or special tokens would be loaded with this one.
             delete_patterns=[*STUDENT_FILES, *EXPORTED_FILES],
             commit_message=message or "Upload the distilled student",
@@ -71,6 +73,14 @@ def push_student(
             revision=revision,
             run_as_future=not blocking,
         )
+
+
+def _own_code(folder: Path) -> set[str]:
+    """The modules that its configs name and those that they import, but none of the user's other scripts."""
+    configs = [json.loads(path.read_bytes()) for name in CONFIGS if (path := folder / name).is_file()]
+    named = re.findall(r'"(\w+)\.\w+"', json.dumps([each.get("auto_map") for each in configs]))
+    modules = [str(path) for name in named if (path := folder / f"{name}.py").is_file()]
+    return {Path(file).name for module in modules for file in (module, *get_relative_import_files(module))}
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from hf_distill.classes import are_placeholders, class_order
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import Head
 from hf_distill.images import pixel_settings
-from hf_distill.models import fingerprint, input_names, length_limit
+from hf_distill.models import adapter_state, fingerprint, input_names, length_limit
 from hf_distill.serving.pixels import Pixels
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task
@@ -64,7 +64,7 @@ class Teachers(Ensemble):
             self.models[index] = live.model
             source: Teacher = live
             if cached:
-                content = self.fingerprints[index] + (args.teacher_dtype or "")
+                content = self.fingerprints[index] + (args.teacher_dtype or "") + adapter_state(model)
                 source = CachedTeacher(live, content, open_store, auto=args.teacher_cache == "auto")
                 self.caches.append(source)
             sides = [

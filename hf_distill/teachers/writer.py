@@ -13,7 +13,7 @@ from hf_distill.console import say
 from hf_distill.errors import DistillError
 from hf_distill.exchanges import Exchange
 from hf_distill.inference import TorchPredictor
-from hf_distill.models import autocast, fingerprint
+from hf_distill.models import adapter_state, autocast, fingerprint
 from hf_distill.serving.sequences import Sampling
 from hf_distill.teachers.placing import computing_dtype, placed
 from hf_distill.teachers.store import NEVER_EVICTED, store_opener
@@ -30,7 +30,8 @@ class Writer:
             raise DistillError("A sharded teacher cannot write completions. Use teacher_dtype in place of sharding.")
         self.teacher, self.args, self.dtype = copy.copy(teacher), args, computing_dtype(args)
         self.sampling = Sampling(args.max_new_tokens, args.sampling_temperature or 0.0, seed=args.seed)
-        identity = (FORMAT_VERSION, fingerprint(teacher.model), self.dtype, self.sampling, teacher.decoder.settings)
+        content = fingerprint(teacher.model) + adapter_state(teacher.model)
+        identity = (FORMAT_VERSION, content, self.dtype, self.sampling, teacher.decoder.settings)
         name = NEVER_EVICTED + xxhash.xxh3_128_hexdigest(repr(identity).encode())
         self.store = None if args.teacher_cache == "off" else store_opener(args)(name)
 

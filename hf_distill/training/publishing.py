@@ -12,11 +12,12 @@ from typing import Any
 from transformers import Trainer
 from transformers.utils import PushInProgress
 
-from hf_distill.deploy.export import drop_stale_export, export_onnx
+from hf_distill.deploy.export import copy_export, drop_stale_export, export_onnx, is_exported
 from hf_distill.features.projectors import without_projectors
 from hf_distill.hub.card import CARD, CARD_KEYWORDS, has_own_card, write_card
 from hf_distill.hub.lineage import check_same_run
 from hf_distill.hub.push import create_repository, push_student
+from hf_distill.models import runs_its_own_code
 from hf_distill.serving.manifest import read_manifest, write_manifest
 from hf_distill.students.adapters import merged
 from hf_distill.tasks.base import Task
@@ -126,14 +127,18 @@ class PublishingTrainer(Trainer):
         # Staged apart from `output_dir`, which holds the cache and the checkpoints.
         with ExitStack() as cleanup:
             staging = Path(cleanup.enter_context(TemporaryDirectory(prefix="hf_distill_push_")))
+            own = Path(self.args.output_dir)
+            if onnx and self.is_world_process_zero():
+                copy_export(own, staging)  # it may have been tuned on data; the save drops it if it is stale
             self._save_student(staging)
             if not self.is_world_process_zero():
                 return None
-            if has_own_card(own := Path(self.args.output_dir)):
+            if has_own_card(own):
                 shutil.copy(own / CARD, staging)
-            if onnx:
+            if onnx and not is_exported(staging):
                 model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-                export_onnx(staging, module=None if hasattr(model, "save_pretrained") else model)
+                module = None if hasattr(model, "save_pretrained") else model
+                export_onnx(staging, module=module, trust_remote_code=runs_its_own_code(model))
             if self.push_in_progress is not None:
                 self.push_in_progress.wait_until_done()  # or older weights could land on top of these
             token, revision = token or self.args.hub_token, revision or self.args.hub_revision
