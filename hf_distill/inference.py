@@ -41,7 +41,7 @@ class TorchPredictor(Model):
     def truncated_share(self, inputs: Sequence[Any]) -> float:
         limit = self.decoder.settings.get("max_length")
         if limit is None or self.decoder.in_windows:
-            return 0.0
+            return float(np.mean(list(map(self.decoder.leaves_a_part_unread, inputs))))
         encoded = self.processor(list(self.decoder.flattened(inputs)), truncation=True, max_length=limit + 1)
         return float(np.mean([len(ids) > limit for ids in encoded["input_ids"]]))
 

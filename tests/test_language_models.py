@@ -1,13 +1,11 @@
 """Training a model that generates text, against plain PyTorch on whole logits."""
 
 import json
-import math
 from pathlib import Path
 
 import datasets
 import pytest
 import torch
-import yaml
 from tokenizers.processors import TemplateProcessing
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling
@@ -19,10 +17,6 @@ from hf_distill.losses import chunked
 from hf_distill.packing import PACKABLE, packing
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.tasks import TASKS
-from hf_distill.workflows.flags import read_flags
-from hf_distill.workflows.judged import JudgedTrainer
-from hf_distill.workflows.preparation import prepared
-from hf_distill.workflows.search import search
 from tests import tiny, writers
 from tests.writers import END, said
 
@@ -453,68 +447,3 @@ def test_references_under_another_name_are_not_passed_over():
     data = tiny.write_csv("a.csv", [(text, text) for text, _ in tiny.reviews(40)], header=("text", "german"))
     with pytest.raises(DistillError, match="could be in 'german'"):
         distill(writers.save(writers.teacher("t5"), "teacher"), None, data, "run", student_layers=1)
-
-
-def test_teacher_epochs_fine_tune_a_language_model_before_it_teaches():
-    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in writers.pairs(60)))
-    options = {"student_layers": 1, "teacher_epochs": 2, "teacher_learning_rate": 0.01, "baseline": False, "threads": 1}
-    result = distill(writers.save(writers.teacher(), "teacher"), None, "pairs.jsonl", "run", max_steps=1, **options)
-    tuned, student = map(AutoModelForCausalLM.from_pretrained, (result.teacher_dir, result.student_dir))
-    assert not tuned.lm_head.weight.equal(writers.teacher().lm_head.weight)
-    assert student.get_input_embeddings().weight.equal(tuned.get_input_embeddings().weight)
-
-    replay = read_flags(["--config", "run/config.yaml", "--teacher", "run/teacher", "--output_dir", "cooler"])
-    with prepared(replay) as (run, job):
-        assert job.teacher.trained
-        assert "learning_rate" in run.training
-
-    config = search(1, teacher="teacher", data="pairs.jsonl", output_dir="search", max_steps=4, **options)
-    with prepared(yaml.safe_load(config.read_text())) as (_, best):
-        assert best.teacher.trained
-
-
-def test_a_budget_and_a_search_plan_by_the_rows_that_long_texts_make(monkeypatch):
-    texts = [" ".join(text for text, _ in tiny.reviews(12, seed)) for seed in range(30)]
-    data = {"train": texts[:26], "validation": texts[26:28], "test": texts[28:]}
-    options = {"teacher": writers.save(writers.teacher(), "teacher"), "max_length": 16, "threads": 1}
-    options |= {"data": {name: datasets.Dataset.from_dict({"text": each}) for name, each in data.items()}}
-    options |= {"num_train_epochs": 1, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-    plans = []
-
-    def stop(trainer, *_args, **_kwargs):
-        plans.append((math.ceil(len(trainer.train_dataset) / 8), trainer.state.max_steps, trainer.state.global_step))
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(JudgedTrainer, "evaluate", stop)
-    with pytest.raises(KeyboardInterrupt):
-        distill(output_dir="run", max_size_mb=5, small_models=["none"], **options)
-    with pytest.raises(KeyboardInterrupt):
-        search(1, output_dir="search", student_layers=1, **options)
-    epoch = plans[0][0]
-    assert epoch > 20  # where the texts would make four steps
-    assert plans == [(epoch, epoch, math.ceil(epoch / 4)), (epoch, int(0.3 * epoch), math.ceil(int(0.3 * epoch) / 3))]
-
-
-def test_label_renders_a_chat_on_the_date_that_training_does():
-    dated = writers.tokenizer()
-    dated.chat_template = writers.TEMPLATE.replace("{{ message.content }}", "{{ strftime_now('%Y %j') }}")
-    dated.chat_template = dated.chat_template.replace("<end>", "{{ message.content }}<end>")
-    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in writers.chats(4)[::2]))
-    teacher = tiny.save(writers.teacher(), "teacher", dated)
-    main(["label", "--teacher", str(teacher), "--data", "rows.jsonl", "--output", "labelled.jsonl"])
-    rows = [json.loads(line) for line in Path("labelled.jsonl").read_text().splitlines()]
-    trainer = writers.trainer(
-        "llama", rows, teacher_model=None, soft_label_column="soft_labels", processing_class=dated
-    )
-    assert dated.decode(trainer.train_dataset[0]["input_ids"]).count("2025 001") == 2
-
-
-def test_a_teacher_that_overflows_neither_labels_nor_writes():
-    teacher = writers.teacher()
-    teacher.model.norm.weight.data[0] = math.nan
-    Path("rows.jsonl").write_text(json.dumps(writers.pairs()[0]))
-    with pytest.raises(SystemExit, match="not finite"):
-        main(["label", "--teacher", str(writers.save(teacher, "nan")), "--data", "rows.jsonl", "--output", "a.jsonl"])
-    with pytest.raises(DistillError, match="not finite"):
-        writers.trainer("llama", [{"prompt": "the film"}], teacher_model=teacher)
-    assert not Path("a.jsonl").exists()

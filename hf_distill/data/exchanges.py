@@ -24,6 +24,14 @@ class ExchangeColumns(Columns):
         return Exchange(*value)[:2]
 
     @classmethod
+    def added_beside(cls, example: Text, value: Text) -> Text:
+        """A plain text stays one only among such. Anything else is left for the teacher to complete."""
+        added = Exchange(*value)
+        if added.form == TEXT == Exchange(*example).form:
+            return value
+        return tuple(Exchange(added.prompt, form=REPLY if added.is_chat else PROMPT))
+
+    @classmethod
     def find(cls, table: Table, text: str | None = None, pair: str | None = None, label: str | None = None) -> Self:
         if not text and (chat := first_named(table.columns, CHAT_NAMES)):
             return cls((chat,))

@@ -34,6 +34,14 @@ class Columns:
         return (as_words(value)[0],) if cls.has_words else parts(value)
 
     @classmethod
+    def added_beside(cls, example: Text, value: Text) -> Text:
+        """An added input in a training row's form: plain texts may go with lists of words, or the reverse."""
+        if not cls.has_words:
+            return value
+        text, spans = as_words(value)
+        return text if isinstance(example, str) else tuple(text[start:end] for start, end in spans)
+
+    @classmethod
     def find(cls, table: Table, text: str | None = None, pair: str | None = None, label: str | None = None) -> Self:
         return cls(find_texts(table, text, pair, label))
 

@@ -14,7 +14,7 @@ from hf_distill.data.augmentation import variant
 from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import ROWS_AT_A_TIME, WHOLE, Rows
 from hf_distill.data.splits import Splits
-from hf_distill.texts import Input, Text, as_words
+from hf_distill.texts import Input
 
 
 @dataclass
@@ -53,14 +53,8 @@ def new_rows(more: Rows, held_out: HeldOut) -> Rows:
 
 def with_unlabelled(train: Rows, new: Rows, held_out: HeldOut) -> Rows:
     (example,) = train[:1].inputs()
-    added = ((_in_the_form_of(example, value) if held_out.kind.has_words else value, None) for value, _ in new)
+    added = ((held_out.kind.added_beside(example, value), None) for value, _ in new)
     return train.rewritten(chain(train, added), held_out.identity)
-
-
-def _in_the_form_of(example: Text, value: Text) -> Text:
-    """A file of plain texts may go with data that has lists of words, or the reverse."""
-    text, spans = as_words(value)
-    return text if isinstance(example, str) else tuple(text[start:end] for start, end in spans)
 
 
 def with_variants(rows: Rows, count: int, held_out: HeldOut, seed: int) -> Rows:

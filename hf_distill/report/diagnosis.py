@@ -126,7 +126,7 @@ def truncated_texts(report: Report) -> Finding:
         return None
     return (
         f"{truncated['share']:.0%} of the test texts are cut at {truncated['max_length']} tokens.",
-        "Raise --max_length if the model allows it, or put the part that decides the class first.",
+        "Raise --max_length if the model allows it, or shorten the texts to the part that matters.",
     )
 
 

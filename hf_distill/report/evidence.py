@@ -218,7 +218,8 @@ class Evidence:
         sample = train.glimpse()
         inputs, gold = zip(*self.task.as_scored(list(sample), student.decoder, student.processor))
         answers = self._ask(inputs, gold, keys=("teacher", "student"))
-        teacher = answers["teacher"].values if "teacher" in answers else None
+        is_comparable = sample.labelled.any() or not self.task.main_metric_counts_tokens
+        teacher = answers["teacher"].values if "teacher" in answers and is_comparable else None
         return {
             "sampled": len(inputs),
             "labelled": sum(label is not None for label in gold),

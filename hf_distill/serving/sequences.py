@@ -143,11 +143,17 @@ class Sequences(Tokens):
         joins_cleanly = whole[: len(prompt)] == prompt
         return whole[len(prompt) :] if joins_cleanly else self.vocabulary.ids(completion, special=False)
 
-    def _windows(self, whole: Line) -> Iterator[Line]:
+    def loses_its_start(self, exchange: Exchange) -> bool:
+        return any(map(self._start, self._sequences(exchange)))
+
+    def _start(self, whole: Line) -> int:
         """A prompt that leaves its completion too little room loses its start."""
+        limit, first = self.max_length, next((at for at, each in enumerate(whole.labels or ()) if each != UNSCORED), 0)
+        return max(0, min(len(whole) - limit + len(self._lead(whole.ids)), first - limit // 2)) * (len(whole) > limit)
+
+    def _windows(self, whole: Line) -> Iterator[Line]:
         limit, labels, lead = self.max_length, whole.labels or [], self._lead(whole.ids)
-        first = next((place for place, token in enumerate(labels) if token != UNSCORED), 0)
-        start, end = max(0, min(len(whole) - limit + len(lead), first - limit // 2)) * (len(whole) > limit), 0
+        start, end = self._start(whole), 0
         while end < len(whole):
             before = lead if start else []
             end = start + limit - len(before)

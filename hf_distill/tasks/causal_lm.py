@@ -39,6 +39,7 @@ class CausalLM(Generating):
     name, pipeline_tag = "causal-lm", "text-generation"
     model_class, head = AutoModelForCausalLM, "CausalLM"
     main_metric, metrics = "accuracy", ("perplexity", "bits_per_byte", "accuracy")
+    main_metric_counts_tokens = True
 
     def find_labels(self, tables: Sequence[Table], texts: Sequence[str], named: str | None) -> tuple[str, ...]:
         if holds(tables[0], texts[0], is_chat):

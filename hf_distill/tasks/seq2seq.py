@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,9 @@ class Seq2Seq(Generating):
         """BLEU's counts (Papineni et al. 2002, as sacreBLEU takes them), and the loss with its tokens."""
         is_unspaced = any(re.search(f"[{UNSPACED}]", text) for text in gold)
         bleu = BLEU(tokenize="zh" if is_unspaced else None, effective_order=True, force=True)
-        found = [bleu.sentence_score(each.written, [text]) for each, text in zip(answers, gold)]
+        # That tokenizer splits Chinese alone, and would take a whole clause of Thai for one word.
+        spaced = partial(re.compile(f"[{UNSPACED}]").sub, r" \g<0> ")
+        found = [bleu.sentence_score(spaced(each.written), [spaced(text)]) for each, text in zip(answers, gold)]
         return np.array(
             [
                 (*each.counts, *each.totals, each.sys_len, each.ref_len, answer.loss, len(answer.targets))

@@ -12,6 +12,7 @@ from transformers import set_seed
 
 from hf_distill.console import say
 from hf_distill.deploy.export import export_onnx
+from hf_distill.deploy.rewrites.blocks import BLOCK
 from hf_distill.depths import can_cut, depth
 from hf_distill.errors import DistillError
 from hf_distill.models import can_download
@@ -32,7 +33,7 @@ NARROWED = ((2, 1 / 3), (3, 1 / 2))
 """Layers, and the share of the teacher's width."""
 LARGEST_VOCABULARY_KEPT = 100_000
 """Of a small model. A multilingual one is nine tenths table, most of it for other languages."""
-ROOM_FOR_SCALES = 1.03
+ROOM_FOR_SCALES, ROOM_FOR_SCALES_OF_BLOCKS = 1.03, 1.01 + 4 / BLOCK
 SKIPPED_OF_THE_LAST_LAYER = 5 / 6
 """Where the head reads one token, the others pass only the keys and values."""
 
@@ -77,10 +78,10 @@ def all_candidates(run: Run, job: Job) -> list[Candidate]:
         is_huge = source is not teacher and getattr(source.model.config, "vocab_size", 0) > LARGEST_VOCABULARY_KEPT
         wants_trimming = run.given.get("trim_vocabulary", is_huge and not job.task.shares_tokens)
         for shape in _shapes(source, is_teacher=source is teacher):
-            cost, weights, megabytes = _measures(source.model, shape, None)
+            cost, weights, megabytes = _measures(source, shape, None)
             too_large = settings.max_size_mb is not None and megabytes > settings.max_size_mb
             if (too_large or wants_trimming) and can_trim(source.model, source.processor):
-                shape, megabytes = replace(shape, trimmed=True), _measures(source.model, shape, trimmed()).megabytes
+                shape, megabytes = replace(shape, trimmed=True), _measures(source, shape, trimmed()).megabytes
             sizes.append(megabytes)
             if megabytes <= (settings.max_size_mb or megabytes):
                 own = None if source is teacher else source
@@ -161,8 +162,8 @@ def _shapes(source: Loaded, is_teacher: bool) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def _measures(model: Any, shape: Shape, vocabulary: int | None) -> Measures:
-    config = model.config
+def _measures(source: Loaded, shape: Shape, vocabulary: int | None) -> Measures:
+    model, config = source.model, source.model.config
     width = shape.width or config.hidden_size
     weights = {name: each.numel() for name, each in model.named_parameters()}
     in_layers = sum(
@@ -176,7 +177,8 @@ def _measures(model: Any, shape: Shape, vocabulary: int | None) -> Measures:
     layer, layers = in_layers / depth(model) * share**2, shape.layers or 1
     cost = layer * (layers - SKIPPED_OF_THE_LAST_LAYER * Shortcuts(model).reads_first_token)
     rows = in_tables / config.hidden_size - (config.vocab_size - vocabulary if vocabulary else 0)
-    return Measures(cost, layer * layers, ROOM_FOR_SCALES * (layer * layers + rows * width + rest * share**2) / 1e6)
+    room = ROOM_FOR_SCALES_OF_BLOCKS if source.task.generates else ROOM_FOR_SCALES
+    return Measures(cost, layer * layers, room * (layer * layers + rows * width + rest * share**2) / 1e6)
 
 
 def _names(name: str, source: Loaded | None, model: Any, shape: Shape) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from hf_distill.deploy.export import export_onnx, is_exported
 from hf_distill.deploy.validation import Examples
 from hf_distill.errors import DistillError
 from hf_distill.hardware import usable_cores
+from hf_distill.hub.fetch import stored_record
 from hf_distill.hub.push import create_repository, push_student
 from hf_distill.models import ModelSource, with_saved_weights
 from hf_distill.report.contenders import ASSISTANT
@@ -28,8 +29,6 @@ from hf_distill.workflows.preparation import Job, prepared
 from hf_distill.workflows.report import Comparison, enforce_gates, make_report
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.starts import build_student
-
-BY_TOKENS = "Scores that count tokens, such as perplexity, do not compare across two tokenizers."
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,7 @@ def _comparison(run: Run, job: Job) -> Comparison:
     search = run.done["student"].get("search")
     by_text = models["student"][1].get("other_tokenizer", False)
     if job.teacher is not None:
-        models = {"teacher": (job.teacher, read_manifest(Path(job.teacher.model.name_or_path))), **models}
+        models = {"teacher": (job.teacher, stored_record(job.teacher.model.name_or_path)), **models}
     return Comparison(
         models=models,
         served=run.folder.student,
@@ -167,7 +166,7 @@ def _comparison(run: Run, job: Job) -> Comparison:
             *(search["notes"] if search else ()),
             *job.splits.notes,
             *run.notes,
-            *[OTHER_TOKENIZER, BY_TOKENS] * by_text,
+            *[OTHER_TOKENIZER] * by_text,
         ],
         search=search,
         teacher_device=device_for_scoring(run.args),

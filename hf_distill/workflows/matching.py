@@ -20,6 +20,7 @@ from hf_distill.exchanges import Exchange
 from hf_distill.judging import Judge
 from hf_distill.tasks.base import Task
 from hf_distill.teachers.placing import device_for_scoring
+from hf_distill.teachers.retokenizing import same_tokens
 from hf_distill.teachers.writer import Writer
 from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.settings import JobSettings
@@ -84,6 +85,28 @@ def match_other_teacher(number: int, teacher: Loaded, classes: Classes, rows: Ro
         matched = _matched(teacher.task, partial(teacher.predictor, classes.names, args.max_length), rows, classes)
         advice = f"That is teacher {number}: name its classes in the `id2label` of its config."
         _check_positions(f"teacher {number}", outputs, classes, matched, advice)
+
+
+def check_gates(settings: JobSettings, test: Rows, models: Mapping[str, Loaded]) -> None:
+    if settings.max_drop is None:
+        return
+    if not test.labelled.any():
+        raise DistillError(
+            "--max_drop limits the loss of accuracy, and the test rows have no labels. Add some, or drop it."
+        )
+    if count_other_tokens(models) and models["student"].task.main_metric_counts_tokens:
+        raise DistillError(
+            "--max_drop limits the loss of accuracy on tokens, and the student has other tokens than the teacher. "
+            "Drop it, and compare their bits per byte in the report."
+        )
+
+
+def count_other_tokens(models: Mapping[str, Loaded]) -> bool:
+    """Whether the "teacher" and the "student" are scored on tokens, each on its own."""
+    teacher, student = models.get("teacher"), models.get("student")
+    if not (teacher and student and student.task.shares_tokens):
+        return False
+    return not same_tokens(student.processor, teacher.processor, may_have_more=True)
 
 
 def with_completions(rows: Rows, teacher: Loaded, args: Any) -> Rows:

@@ -28,8 +28,14 @@ from hf_distill.teachers.placing import device_for_scoring
 from hf_distill.workflows import lineup
 from hf_distill.workflows.defaults import variants_of_each
 from hf_distill.workflows.loading import Loaded, bag_of_ngrams, load_metric, with_new_head
-from hf_distill.workflows.matching import describe_labels, match_labels, match_other_teacher, with_completions
-from hf_distill.workflows.reading import check_gates, read_data, read_inputs
+from hf_distill.workflows.matching import (
+    check_gates,
+    describe_labels,
+    match_labels,
+    match_other_teacher,
+    with_completions,
+)
+from hf_distill.workflows.reading import read_data, read_inputs
 from hf_distill.workflows.run import Run
 
 SOFT_LABELS_AS_GOLD = "The test rows have no gold labels, so their likeliest soft label stands in for them."
@@ -144,15 +150,17 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     arranged = _arranger(teacher or student, classes, args.max_length)
     as_read = splits
     validation, test = (arranged(rows, scored=True) for rows in (splits.validation, splits.test))
-    if task.generates and teacher and not test.labelled.any():
-        validation, test = (with_completions(rows, teacher, args) for rows in (validation, test))
+    if task.generates and teacher:
+        validation, test = (
+            rows if rows.labelled.any() else with_completions(rows, teacher, args) for rows in (validation, test)
+        )
     splits = replace(splits, train=arranged(splits.train, scored=False), validation=validation, test=test)
     say(f"Rows: {len(splits.train):,} train, {len(splits.validation):,} validation, {len(splits.test):,} test.")
     for line in (describe_labels("Training", splits.train, classes), *splits.notes):
         say(line)
     if not (corpus.soft_labels or (teacher and teacher.trained) or splits.train.labelled.any()):
         raise DistillError(lineup.NOTHING_TO_LEARN_FROM)
-    check_gates(settings, splits.test)
+    check_gates(settings, splits.test, models)
     metric = load_metric(settings.metric, task, len(classes.names), args.metric_for_best_model)
     for role, each in (("teacher", teacher), ("student", student)):
         if each is not None:

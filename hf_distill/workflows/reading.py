@@ -110,10 +110,3 @@ def read_inputs(setting: str, settings: JobSettings, task: Task, corpus: Corpus,
         )
     say(f"{'Out of distribution' if setting == 'ood_data' else 'Without labels'}: {other.summary()}")
     return other.splits[split]
-
-
-def check_gates(settings: JobSettings, test: Rows) -> None:
-    if settings.max_drop is not None and not test.labelled.any():
-        raise DistillError(
-            "--max_drop limits the loss of accuracy, and the test rows have no labels. Add some, or drop it."
-        )

@@ -1,6 +1,5 @@
 """The report: at the end of a run, or by itself for any teacher, student and test file."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from hf_distill.deploy.precision import float_notes
 from hf_distill.deploy.validation import Examples
 from hf_distill.errors import DistillError, GateError
 from hf_distill.hardware import best_device, training_threads, tuned_process
+from hf_distill.hub.fetch import stored_folder, stored_record
 from hf_distill.models import trusting_remote_code
 from hf_distill.report import verdict
 from hf_distill.report.contenders import as_served, in_pytorch
@@ -28,10 +28,17 @@ from hf_distill.serving.decoders import DECODERS
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.workflows.folder import RunFolder
 from hf_distill.workflows.loading import Loaded, in_one_direction, load, load_metric, load_teacher
-from hf_distill.workflows.matching import describe_labels, match_labels, with_completions
-from hf_distill.workflows.reading import check_gates, read_data, read_inputs
+from hf_distill.workflows.matching import (
+    check_gates,
+    count_other_tokens,
+    describe_labels,
+    match_labels,
+    with_completions,
+)
+from hf_distill.workflows.reading import read_data, read_inputs
 from hf_distill.workflows.settings import JobSettings, ReportSettings
 
+BY_TOKENS = "Scores that count tokens, such as perplexity, do not compare across two tokenizers."
 HALF_LEFT_OUT = "A budget chose this student by half of the test rows, so only the other half is scored."
 
 
@@ -69,15 +76,18 @@ def make_report(
         for key, (each, record) in comparison.models.items()
     }
     for key, (_, record) in comparison.models.items():
-        predictors[key].decoder.keep_tuning(record.get("serving", {}))
+        own = read_manifest(comparison.served) if key == "student" else record
+        predictors[key].decoder.keep_tuning(own.get("serving", {}))
     contenders = [
         in_pytorch(key, predictor, classes, (comparison.teacher_device or device) if key == "teacher" else device)
         for key, predictor in predictors.items()
     ]
     task = student.task
-    if comparison.validation is not None:  # each gets its best thresholds, on the rows that gave the export its own
+    if (
+        comparison.validation is not None
+    ):  # the student keeps its export's thresholds, or they would pass for int8's cost
         examples = Examples.sampled(comparison.validation)
-        for each in contenders:
+        for each in contenders[:-1]:
             with each.on_device():
                 each.judge.calibrate_on(examples.inputs, examples.gold)
     contenders.append(as_served(comparison.served, task, classes, contenders[-1].parameters))
@@ -94,6 +104,7 @@ def make_report(
         "notes": [
             *verdict.notes(report, comparison.teacher_may_know_test),
             *comparison.notes,
+            *[BY_TOKENS] * count_other_tokens({key: each for key, (each, _) in comparison.models.items()}),
             *float_notes(comparison.served),
         ],
         "findings": diagnose(report),
@@ -125,7 +136,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         torch.set_num_threads(settings.threads or training_threads())
         device = best_device()
         student = str(settings.student)
-        record = read_manifest(Path(student))
+        record = stored_record(student)
         task, corpus = read_data(
             settings, settings.teacher, vars(settings) | {"task": settings.task or record.get("task")}, scratch, "test"
         )
@@ -158,14 +169,14 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             args = DistillationArguments(str(scratch), max_length=settings.max_length, teacher_cache="off")
             splits["test"] = with_completions(splits["test"], teacher, args)
         say(describe_labels("Test", splits["test"], classes))
-        check_gates(settings, splits["test"])
+        check_gates(settings, splits["test"], models)
         unfamiliar = read_inputs("ood_data", settings, task, corpus, scratch)
         metric = load_metric(settings.metric, task, len(classes.names))
 
-        served = Path(student)
+        served = stored_folder(student)
         languages = task.serving_settings(models["student"].model, models["student"].processor, None).get("languages")
         is_as_asked = not settings.max_length and record.get("serving", {}).get("languages") == languages
-        if not (is_as_asked and os.path.isdir(student) and is_exported(served)):
+        if not (served and is_as_asked and is_exported(served)):
             say("Exporting the student to ONNX, for this report alone.")
             validation = Examples.sampled(splits["validation"]) if "validation" in splits else ()
             served = export_onnx(
@@ -177,7 +188,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
                 validation_texts=validation,
             )
         comparison = Comparison(
-            {role: (each, read_manifest(Path(str(sources[role])))) for role, each in models.items()},
+            {role: (each, stored_record(str(sources[role]))) for role, each in models.items()},
             served,
             classes.names,
             splits["test"],

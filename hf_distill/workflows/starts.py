@@ -1,11 +1,13 @@
 """A run's student before its training, and the training arguments that depend on it."""
 
+import statistics
 from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import set_seed
 
 from hf_distill.classes import label_maps
+from hf_distill.exchanges import Exchange
 from hf_distill.features.layer_map import layer_pairs
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.students.adapters import with_lora
@@ -48,7 +50,7 @@ def build_student(run: Run, job: Job) -> Loaded:
 def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Loaded, dict[str, Any]]:
     """A student from `source`, or else from the teacher, and the defaults of its training."""
     student = replace(source) if source else replace(job.trained_teacher, trained=True)
-    epochs = defaults.student_epochs(run.args, len(job.lessons), student.is_plain, job.variants)
+    epochs = defaults.student_epochs(run.args, _training_rows(run, job, student), student.is_plain, job.variants)
     chosen: dict[str, Any] = {"num_train_epochs": epochs}
     if student.is_plain:
         chosen["learning_rate"] = student.learning_rate = defaults.LEARNING_RATE_FROM_SCRATCH
@@ -79,6 +81,15 @@ def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Load
 
 def texts_of(job: Job) -> Any:
     return (text for value, _ in job.lessons for text in job.task.columns.passages(value))
+
+
+def _training_rows(run: Run, job: Job, student: Loaded) -> int:
+    """About as many as the trainer will make. A language model's long text makes several."""
+    if not job.task.generates:
+        return len(job.lessons)
+    feeder = student.predictor([], run.args.max_length).decoder.feeder
+    counts = [len(feeder.lines(Exchange(*each))) or 1 for each in job.lessons.glimpse().inputs()]
+    return round(len(job.lessons) * statistics.mean(counts))
 
 
 def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:

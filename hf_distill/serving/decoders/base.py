@@ -51,6 +51,10 @@ class Decoder(ABC):
         """Take over what was chosen for an earlier export of the same weights."""
         self.settings |= {name: earlier[name] for name in self.tuned if name in earlier}
 
+    def leaves_a_part_unread(self, value: Any) -> bool:
+        """Of an input that is read in windows."""
+        return False
+
     def is_one_input(self, inputs: Any) -> bool:
         """Whether a caller gave it without a list around it."""
         return isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)

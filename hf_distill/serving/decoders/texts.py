@@ -54,6 +54,9 @@ class TextDecoder(Decoder):
             raise DistillError("The chat ends with the assistant's message. End it with the one to be answered.")
         return chat
 
+    def leaves_a_part_unread(self, value: Any) -> bool:
+        return bool(self.feeder.loses_its_start(as_exchange(value)))
+
     def flattened(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return [as_exchange(each).prompt for each in inputs]
 

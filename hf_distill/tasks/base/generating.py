@@ -41,7 +41,7 @@ ROWS_TRIED = 32
 
 
 class Generating(Task):
-    generates = learns_without_labels = shares_tokens = True
+    generates = learns_without_labels = takes_any_texts = shares_tokens = True
     identity, usual_length, processor_needed = slice(0, 1), 512, "fast tokenizer"
     soft_unit, soft_losses = "label", ("kl", "reverse_kl", "jsd")
     unsuited_losses = ("attention_mse", "attention_kl", "minilm", "pkd")
@@ -149,9 +149,15 @@ class Generating(Task):
         """None if it has nothing to be scored on."""
 
     def arranged(self, rows: Rows, decoder: Any, processor: Any, scored: bool) -> Rows:
-        """What the model cannot read is refused now. Rows that are scored need no soft labels."""
-        for value in rows[:ROWS_TRIED].inputs():
-            decoder.feeder.lines(Exchange(*value))
+        """What the model cannot read is refused now; a trainer reads its own rows before it takes a step.
+
+        Rows that are scored need no soft labels.
+        """
+        for value, _ in rows if scored else rows[:ROWS_TRIED]:
+            try:
+                decoder.feeder.lines(Exchange(*value))
+            except DistillError as error:
+                raise DistillError(f"{error} The row starts {' '.join(self.quoted(value))!r:.100}.") from error
         if not scored:
             return rows
         return rows.rewritten(

@@ -18,6 +18,8 @@ COST_OF_DISAGREEMENT = 0.25
 class Judged(Modelled):
     main_metric: ClassVar[str]
     """A fraction of 1, and higher is better."""
+    main_metric_counts_tokens: ClassVar[bool] = False
+    """Such a score needs a text to go along with, and does not compare across tokenizers."""
     metrics: ClassVar[tuple[str, ...]]
     takes_metric: ClassVar[bool] = False
     """Whether answers are single numbers, which a metric of `evaluate` can score."""
