@@ -7,7 +7,8 @@ import pytest
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_distill import DistillationArguments, DistillError
-from hf_distill.workflows.flags import read_flags, write_config
+from hf_distill.workflows.flags import as_automatic, read_flags, write_config
+from tests import tiny
 
 
 def test_defaults_are_the_documented_ones_and_inherited_ones_are_left_alone():
@@ -72,18 +73,21 @@ def test_a_replay_neither_pushes_nor_keeps_what_its_flags_outdate():
 @pytest.mark.parametrize(
     ("flags", "rate", "automatic"),
     [
-        (["--alpha", "1"], 3e-4, ["learning_rate", "seed"]),
-        (["--student_layers", "3", "--seed", "1"], 3e-4, ["learning_rate"]),
+        (["--alpha", "1"], 5e-5, ["learning_rate=5e-05", "balance_losses=True", "layer_map=1:2,2:4"]),
+        (["--data", "a.csv", "--layer_map", "last"], 5e-5, ["learning_rate=5e-05", "balance_losses=True"]),
         (["--student_layers", "6"], None, None),
         (["--teacher", "c/d"], None, None),
         (["--data", "more.csv"], None, None),
+        (["--label_column", "topic"], None, None),
     ],
 )
 def test_a_replay_keeps_its_runs_choices_only_for_the_same_models_and_data(flags, rate, automatic):
-    chosen = {"learning_rate": 3e-4, "seed": 42}
-    write_config(Path("run.yaml"), {"student_layers": 3, "temperature": 2, **chosen, "automatic": list(chosen)})
+    chosen = {"learning_rate": 5e-5, "seed": 42, "balance_losses": True, "layer_map": [[1, 2], [2, 4]]}
+    users = {"data": tiny.write_csv("a.csv", []), "student_layers": 3, "temperature": 2}
+    write_config(Path("run.yaml"), users | chosen | {"automatic": as_automatic(chosen), "seed": 7})  # as if edited
     settings = read_flags(["--config", "run.yaml", *flags])
-    assert (settings["temperature"], settings.get("learning_rate"), settings.get("automatic")) == (2, rate, automatic)
+    assert (settings["temperature"], settings["seed"]) == (2, 7)
+    assert (settings.get("learning_rate"), settings.get("automatic")) == (rate, automatic)
 
 
 def test_help_shows_our_settings(capsys):

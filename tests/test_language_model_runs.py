@@ -57,6 +57,7 @@ def test_a_budget_and_a_search_plan_by_the_rows_that_long_texts_make(monkeypatch
 
     def stop(trainer, *_args, **_kwargs):
         plans.append((math.ceil(len(trainer.train_dataset) / 8), trainer.state.max_steps, trainer.state.global_step))
+        assert bool(trainer.teachers.caches) == (len(plans) == 2)  # one epoch sees no row twice, but trials do
         raise KeyboardInterrupt
 
     monkeypatch.setattr(JudgedTrainer, "evaluate", stop)
@@ -156,6 +157,8 @@ def test_accuracy_on_other_tokens_is_no_gate_and_a_report_says_so():
     command = ["report", "--teacher", str(teacher), "--student", str(student), "--data", data, "--output_dir", "out"]
     with pytest.raises(SystemExit, match="other tokens than the teacher"):
         main([*command, "--max_drop", "1"])
+    with pytest.raises(DistillError, match="other tokens than the teacher"):
+        distill(teacher, None, written("more.jsonl", writers.pairs(60)), "run", max_drop=1, small_models=[student])
     main([*command, "--threads", "1"])
     assert "do not compare across two tokenizers" in Path("out/report.json").read_text()
 

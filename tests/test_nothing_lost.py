@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import resource
 import signal
@@ -14,8 +15,8 @@ from filelock import FileLock
 from hf_distill import DistillError, Predictor, distill, limits, make_student
 from hf_distill.serving.manifest import read_manifest, write_manifest
 from hf_distill.training.progress import ProgressBar
+from hf_distill.workflows import defaults, stages
 from hf_distill.workflows import distill as workflow
-from hf_distill.workflows import stages
 from hf_distill.workflows.flags import read_flags
 from hf_distill.workflows.preparation import prepared
 from tests import tiny
@@ -244,3 +245,18 @@ def test_a_teacher_is_reused_only_with_the_tokenizer_that_it_was_tuned_with(caps
     del record["processor"]
     write_manifest(Path("run/teacher"), record)
     assert is_reused(reordered)
+
+
+def test_a_resumed_run_keeps_the_epochs_that_it_began_with(trained_teacher, monkeypatch):
+    def stop(self, args, state, *_args, **_kwargs):
+        if state.epoch > 1:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ProgressBar, "on_step_end", stop)
+        with pytest.raises(KeyboardInterrupt):
+            distill(trained_teacher, **QUICK)
+    monkeypatch.setattr(defaults, "student_epochs", lambda *_: 2)
+    record = read_manifest(distill(trained_teacher, **QUICK).student_dir)
+    assert record["steps"] == 6 * math.ceil(record["data"]["rows"] / 32)
+    assert record["settings"]["num_train_epochs"] == 6

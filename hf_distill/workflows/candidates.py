@@ -24,6 +24,7 @@ from hf_distill.students.linear import int8_megabytes
 from hf_distill.students.narrow import FEED_FORWARD
 from hf_distill.students.vocabulary import can_trim, trim_vocabulary
 from hf_distill.workflows.loading import Loaded, bag_of_ngrams, in_one_direction, load, with_new_head
+from hf_distill.workflows.matching import check_gates
 from hf_distill.workflows.preparation import Job
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.starts import Shape, start, texts_of
@@ -139,6 +140,7 @@ def _small_models(run: Run, job: Job) -> Iterator[tuple[str, Loaded]]:
         set_seed(run.args.seed)
         loaded = load(name, task, "small model", to_train=True)
         in_one_direction([job.trained_teacher, loaded], run.settings)
+        check_gates(run.settings, job.splits.test, {"teacher": job.trained_teacher, "student": loaded})
         loaded = (
             loaded if loaded.classes == job.classes.names else with_new_head(loaded, job.classes.names, run.args.seed)
         )

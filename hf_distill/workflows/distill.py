@@ -21,7 +21,7 @@ from hf_distill.report.files import record_results, weighted_terms
 from hf_distill.results import OTHER_TOKENIZER
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.serving.timing import COSTS
-from hf_distill.teachers.placing import device_for_scoring
+from hf_distill.teachers.placing import check_movable, device_for_scoring
 from hf_distill.workflows import stages
 from hf_distill.workflows.budget import Budget
 from hf_distill.workflows.loading import Loaded, load
@@ -71,6 +71,7 @@ def distill(
     """
     given = {"teacher": teacher, "student": student, "data": data, "output_dir": output_dir, **options}
     with prepared(given | {"student_tokenizer": student_tokenizer}, teacher_tokenizer) as (run, job):
+        check_movable(job.teacher.model if job.teacher else None)
         budget = Budget(run, job) if run.settings.is_budget else None
         run.recall(job.contents() | (budget.contents() if budget else {}))
         if budget is not None:

@@ -35,7 +35,10 @@ OUTDATED_BY = {
     "teacher": ("teacher_weights",),
     "data": ("notes",),
 }
-GROUNDS_OF_CHOICES = ("teacher", "student", *SHAPE, "lora_rank", "assistant_layers", "data", "unlabeled_data")
+GROUNDS_OF_CHOICES = (
+    *("teacher", "student", *SHAPE, "lora_rank", "assistant_layers"),
+    *("data", "unlabeled_data", "dataset_config", "sheet", "label_column", "task"),
+)
 TUNED_ALREADY = dict.fromkeys(("teacher_epochs", "teacher_image_size"))
 """What a run's own teacher needs no more."""
 
@@ -64,22 +67,36 @@ def read_flags(argv: Sequence[str] | None = None, parents: Sequence[Any] = (), *
     path = flags.pop("config")
     lists = {action.dest for action in parser._actions if action.nargs == "+"}
     words = [word for name, value in _read_config(path).items() for word in _as_flag(name, value, lists)]
-    return _overridden(vars(parser.parse_args(words)), flags, RunFolder(path.parent))
+    config = vars(parser.parse_args(words))
+    choices = {each: vars(parser.parse_args([f"--{each}"])) for each in config.pop("automatic", ())}
+    # One whose value has been edited, or that a flag sets, is the user's now.
+    held = [each for each, choice in choices.items() if choice.items() <= config.items() and not choice.keys() & flags]
+    return _overridden(config, held, flags, RunFolder(path.parent))
 
 
-def _overridden(config: dict[str, Any], flags: dict[str, Any], run: RunFolder) -> dict[str, Any]:
+def _overridden(config: dict[str, Any], automatic: list[str], flags: dict[str, Any], run: RunFolder) -> dict[str, Any]:
     outdated = {name for flag in flags for name in OUTDATED_BY.get(flag, ())}
-    changed = {name for name in GROUNDS_OF_CHOICES if name in flags and flags[name] != config.get(name)}
-    teacher, *others = flags.get("teacher", [""])
-    if teacher and Path(teacher).resolve() == run.teacher.resolve() and "started_from" in read_manifest(run.teacher):
+    changed = {
+        name for name in flags.keys() & GROUNDS_OF_CHOICES if _located(flags[name]) != _located(config.get(name))
+    }
+    teacher, *others = _located(flags.get("teacher")) or [None]
+    if teacher == os.path.abspath(run.teacher) and "started_from" in read_manifest(run.teacher):
         config |= TUNED_ALREADY
         changed -= {"teacher"} if others == config.get("teacher", [])[1:] else set()
-    automatic = [name for name in config.pop("automatic", ()) if name not in flags]
     if changed:
-        outdated.update(automatic)
+        outdated |= names_of(automatic)
     elif automatic:
         config["automatic"] = automatic
     return {name: value for name, value in config.items() if name not in outdated} | flags
+
+
+def as_automatic(choices: Mapping[str, Any]) -> list[str]:
+    """A config's list of `name=value` for what its run chose."""
+    return [flag.removeprefix("--") for name, value in choices.items() for flag in _as_flag(name, value, set())]
+
+
+def names_of(automatic: Sequence[str]) -> set[str]:
+    return {each.partition("=")[0] for each in automatic}
 
 
 def read_settings[Settings](kind: type[Settings], argv: Sequence[str], **parser_options: Any) -> Settings:
@@ -99,7 +116,7 @@ def write_config(path: Path, settings: Mapping[str, Any]) -> None:
         "unlabeled_data",
         "ood_data",
     }:
-        places = [os.path.abspath(each) if _is_path(each) else each for each in as_list(plain[name])]
+        places = _located(plain[name])
         plain[name] = places[0] if len(places) == 1 else places
     write_text(path, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
 
@@ -107,6 +124,10 @@ def write_config(path: Path, settings: Mapping[str, Any]) -> None:
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     plain = {name: _plain(value) for name, value in settings.items() if name not in NOT_REPLAYED}
     return {name: value for name, value in plain.items() if value not in (None, [], {})}
+
+
+def _located(value: Any) -> list[Any]:
+    return [os.path.abspath(each) if _is_path(each) else each for each in as_list(value)]
 
 
 def _is_path(value: Any) -> bool:

@@ -22,7 +22,6 @@ from hf_distill.students.cut import check_depth
 from hf_distill.students.narrow import narrow_config
 from hf_distill.students.vocabulary import check_trimmable
 from hf_distill.tasks.base import Task
-from hf_distill.teachers.placing import check_movable
 from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.sources import check_one_source
 from hf_distill.workflows.loading import Loaded, in_one_direction, load, load_teacher
@@ -45,7 +44,6 @@ def load_models(run: Run, task: Task, corpus: Corpus, *processors: Any) -> dict[
     set_seed(run.args.seed)  # loading initialises a head that the checkpoint lacks
     if settings.teachers:
         models["teacher"] = load_teacher(settings.teachers[0], task, settings, processors[0])
-        check_movable(models["teacher"].model)
     if settings.student not in (None, NGRAMS):
         lender = (models["teacher"], corpus.splits["train"][:1].inputs()[0]) if models else None
         models["student"] = load(settings.student, task, "student", processors[1], lender, to_train=True)

@@ -75,17 +75,16 @@ def make_report(
         key: each.predictor(classes, length or recorded_length(record))
         for key, (each, record) in comparison.models.items()
     }
+    served = read_manifest(comparison.served)["serving"]
     for key, (_, record) in comparison.models.items():
-        own = read_manifest(comparison.served) if key == "student" else record
-        predictors[key].decoder.keep_tuning(own.get("serving", {}))
+        predictors[key].decoder.keep_tuning(served if key == "student" else record.get("serving", {}))
     contenders = [
         in_pytorch(key, predictor, classes, (comparison.teacher_device or device) if key == "teacher" else device)
         for key, predictor in predictors.items()
     ]
     task = student.task
-    if (
-        comparison.validation is not None
-    ):  # the student keeps its export's thresholds, or they would pass for int8's cost
+    # The student keeps its export's thresholds. The others get tuned ones only if those are tuned too.
+    if comparison.validation is not None and served.keys() & predictors["student"].decoder.tuned:
         examples = Examples.sampled(comparison.validation)
         for each in contenders[:-1]:
             with each.on_device():

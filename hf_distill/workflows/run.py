@@ -11,7 +11,7 @@ from hf_distill.console import is_main_process, say
 from hf_distill.errors import DistillError
 from hf_distill.tasks.base import Task
 from hf_distill.workflows.defaults import student_arguments
-from hf_distill.workflows.flags import plain_settings
+from hf_distill.workflows.flags import names_of, plain_settings
 from hf_distill.workflows.folder import RunFolder, wait_for_everyone
 from hf_distill.workflows.settings import split_settings
 
@@ -30,7 +30,7 @@ class Run:
         self.given = dict(given)
         """All that the user set. The stages add what they chose, for config.yaml."""
         self.settings, self.training = split_settings(given)
-        self.set_by_the_user = plain_settings(given).keys() - {*(self.settings.automatic or ())}
+        self.set_by_the_user = plain_settings(given).keys() - names_of(self.settings.automatic or ())
         self.folder = folder = RunFolder(Path(given["output_dir"]))
         self.args = self.arguments({}, folder.student)
         self.notes = list(self.settings.notes or ())

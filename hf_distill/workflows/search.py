@@ -111,6 +111,7 @@ def _as_arguments(values: Mapping[str, float], run: Run) -> dict[str, Any]:
 def _trainer_of_trials(run: Run, job: Job, student: Loaded) -> JudgedTrainer:
     chosen = {name: getattr(run.args, name) for name in defaults.RECORDED}
     schedule = {"eval_steps": 1 / EVALUATIONS, "eval_strategy": "steps", "save_strategy": "no"}
+    schedule["max_steps"] = 1  # for now; with any, the trainer expects to see rows again and caches the teacher
     args = defaults.student_arguments(chosen | run.training | schedule, job.scratch / "trial", run.folder.cache)
     trainer = stages.make_trainer(job, job.lessons, student, job.teacher, args, "A trial", afresh=True)
     # Only the trainer knows its rows, of which a long text makes several.

@@ -23,7 +23,7 @@ from hf_distill.teachers.placing import device_for_scoring
 from hf_distill.training.checkpoints import RegularCheckpoints, last_whole_checkpoint
 from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import defaults
-from hf_distill.workflows.flags import plain_settings, write_config
+from hf_distill.workflows.flags import as_automatic, plain_settings, write_config
 from hf_distill.workflows.judged import JudgedTrainer, NgramTrainer
 from hf_distill.workflows.loading import Loaded, load
 from hf_distill.workflows.preparation import Job
@@ -126,8 +126,8 @@ def finish_student(run: Run, job: Job, outcome: dict[str, Any], recorded: Sequen
             report.unlink(missing_ok=True)
         shutil.rmtree(folder.baseline, ignore_errors=True)
         settings = plain_settings(replayed(run, job, recorded))
-        automatic = [name for name in settings if name not in (*run.set_by_the_user, "automatic")]
-        write_config(folder.config, settings | {"automatic": automatic})
+        chosen = {name: value for name, value in settings.items() if name not in (*run.set_by_the_user, "automatic")}
+        write_config(folder.config, settings | {"automatic": as_automatic(chosen)})
     run.finish_stage("student", outcome)
 
 
@@ -201,7 +201,12 @@ def make_trainer(
 
 
 def _train(trainer: JudgedTrainer, target: Path) -> None:
-    trainer.train(last_whole_checkpoint(Path(trainer.args.output_dir), trainer.args.world_size, is_main_process()))
+    args = trainer.args
+    if checkpoint := last_whole_checkpoint(Path(args.output_dir), args.world_size, is_main_process()):
+        # Its schedule holds, even if this release would choose another.
+        epochs = read_manifest(Path(checkpoint))["settings"]["num_train_epochs"]
+        args.num_train_epochs = trainer.starting_args.num_train_epochs = epochs
+    trainer.train(checkpoint)
     with replacing(target, writes=is_main_process()) as partial:
         trainer.save_model(partial)
     trainer.accelerator.wait_for_everyone()
