@@ -4,13 +4,19 @@ import json
 import multiprocessing
 from pathlib import Path
 
+import datasets
 import pytest
 import yaml
+from safetensors.torch import load_file
 
-from hf_distill import Predictor, distill
+from hf_distill import DistillError, Predictor, distill, export_onnx
 from hf_distill.cli import main
-from hf_distill.serving.manifest import read_manifest
+from hf_distill.serving.manifest import INT8_FILE, read_manifest
 from hf_distill.tasks import TASKS
+from hf_distill.workflows import candidates
+from hf_distill.workflows.loading import load
+from hf_distill.workflows.preparation import prepared
+from hf_distill.workflows.starts import Shape
 from tests import every_task, tiny
 
 every = pytest.mark.parametrize("task", every_task.NAMES)
@@ -99,3 +105,62 @@ def test_from_a_file_to_a_served_student(task, hub, capsys):
     assert all(len(row) > len(every_task.rows(task, 3)[0]) for row in answers)
     main(["bench", "run/student", "--calls", "2", "--batch_sizes", "2", "--files", "int8"])
     assert "int8" in capsys.readouterr().out
+
+
+@every
+def test_adapters_are_merged_into_a_student_that_serves_or_are_refused_at_the_start(task):
+    pytest.importorskip("peft")
+    teacher, student = every_task.saved_teacher(task), every_task.model(task, width=8, seed=3)
+    if task == "image-classification":
+        with pytest.raises(DistillError, match="Drop lora_rank"):
+            distill(teacher, every_task.resnet(), every_task.write(task), "run", lora_rank=2)
+        return
+    start = tiny.save(student, "start", every_task.processor(task))
+    options = {"task": task, "lora_rank": 2, "max_steps": 2, "learning_rate": 0.01, "baseline": False, "threads": 1}
+    result = distill(teacher, start, every_task.write(task), "run", **options)
+    before, after = (load_file(Path(folder, "model.safetensors")) for folder in (start, result.student_dir))
+    assert before.keys() == after.keys()
+    assert 0 < sum(not before[name].equal(after[name]) for name in before) < len(before)
+
+
+@pytest.mark.parametrize("task", ["masked-lm", "embeddings"])
+def test_test_texts_that_are_training_texts_are_counted_as_they_were_read(task):
+    texts = list(dict.fromkeys(text for text, _ in tiny.reviews(80)))
+    data = {"train": texts[:40], "validation": texts[40:50], "test": texts[30:40] + texts[50:60]}
+    data = {name: datasets.Dataset.from_dict({"text": each}) for name, each in data.items()}
+    options = {"task": task, "student_layers": 1, "max_steps": 1, "baseline": False, "threads": 1}
+    report = json.loads(distill(every_task.saved_teacher(task), None, data, "run", **options).report_path.read_text())
+    assert report["training_rows"]["in_test"] == report["test_rows"] / 2 > 0
+    assert task != "embeddings" or "in Spearman against it on the test rows" in report["verdict"]
+
+
+def test_a_budget_counts_a_masked_models_tied_table_twice():
+    task, network = TASKS["masked-lm"], every_task.model("masked-lm", width=128, vocab_size=8000)
+    folder = tiny.save(network, "model", every_task.processor("masked-lm"))
+    expected = candidates._measures(load(folder, task, "teacher"), Shape(2), None).megabytes
+    assert expected == pytest.approx((export_onnx(folder) / INT8_FILE).stat().st_size / 1e6, rel=0.1)
+
+
+def stretched(factor, folder):
+    network = every_task.teacher("regression")
+    network.classifier.weight.data *= factor
+    network.classifier.bias.data += factor
+    return tiny.save(network, folder)
+
+
+def test_regression_teachers_on_two_scales_are_refused():
+    options = {"data": every_task.write("regression"), "output_dir": "run", "student_layers": 1, "task": "regression"}
+    with prepared(options | {"teacher": [stretched(1, "first"), stretched(1.01, "alike")]}) as (_, job):
+        assert len(job.other_teachers) == 1
+    with pytest.raises(DistillError, match="scores of teacher 2 run from"):
+        distill(["first", stretched(9, "other")], **options)
+
+
+def test_labels_that_only_the_test_rows_have_are_put_on_the_teachers_scale(capsys):
+    rows = [{"text": text, "score": 100.5 + number} for number, (text, _) in enumerate(tiny.reviews(60))]
+    data = {"train": datasets.Dataset.from_list(rows[:40]).remove_columns("score")}
+    data["test"] = datasets.Dataset.from_list(rows[40:])
+    options = {"teacher": stretched(1, "first"), "data": data, "output_dir": "run", "student_layers": 1}
+    with prepared(options | {"task": "regression"}) as (_, job):
+        assert max(job.splits.test.gold()) < 20
+    assert "another scale" in capsys.readouterr().out

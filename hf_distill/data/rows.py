@@ -104,6 +104,9 @@ class Rows:
         sizes = np.cumsum([sum(map(len, parts(text))) for text, _ in rows])
         return rows[: max(LEAST_SAMPLED, int(np.searchsorted(sizes, characters, "right")))]
 
+    def share_among(self, others: Rows) -> float:
+        return float(np.isin(self.keys, others.keys).mean())
+
     def glimpse(self) -> Rows:
         """A sample that even a large teacher answers in seconds."""
         return self.sample(300, characters=60_000)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from hf_distill.report.verdict import Report, difference, has_teacher, in_points, model
+from hf_distill.report.verdict import Report, agreeing, difference, has_teacher, in_points, model
 
 type Finding = tuple[str, str] | None
 """What was seen, and what to try."""
@@ -51,7 +51,7 @@ def student_too_small(report: Report) -> Finding:
         return None
     larger = "Raise --student_layers, or name a larger --student. If the loss still fell, raise --num_train_epochs."
     return (
-        f"Even on its training rows, the student agrees with the teacher on only {fit['student_agreement']:.1%}.",
+        f"The student only {agreeing(report, fit['student_agreement'], 'the teacher', 'its own training rows')}.",
         "Try a transformer, by --student_layers or --transformers_only." if report["student_is_ngrams"] else larger,
     )
 

@@ -66,7 +66,7 @@ class Evidence:
         }
 
     def gather(
-        self, student: TorchPredictor, train: Rows | None, unfamiliar: Rows | None, metric: Any
+        self, student: TorchPredictor, train: Rows | None, repeated_share: float, unfamiliar: Rows | None, metric: Any
     ) -> dict[str, Any]:
         timed = self.test.glimpse().inputs()
         return {
@@ -97,7 +97,7 @@ class Evidence:
             "mistakes": self._mistakes(),
             "robustness": self._robustness(len(timed)),
             "out_of_distribution": None if unfamiliar is None else self._unfamiliar(unfamiliar),
-            "training_rows": None if train is None else self._fit(train, student),
+            "training_rows": None if train is None else self._fit(train, student, repeated_share),
             "truncated": {
                 "max_length": student.decoder.settings.get("max_length"),
                 "share": student.truncated_share(timed),
@@ -213,7 +213,7 @@ class Evidence:
             models[key] = means | {"auroc": separation(familiar, other)}
         return {"rows": len(sample), "models": models}
 
-    def _fit(self, train: Rows, student: TorchPredictor) -> dict[str, Any]:
+    def _fit(self, train: Rows, student: TorchPredictor, repeated_share: float) -> dict[str, Any]:
         """How the models do on the rows that they learnt from."""
         sample = train.glimpse()
         inputs, gold = zip(*self.task.as_scored(list(sample), student.decoder, student.processor))
@@ -225,7 +225,7 @@ class Evidence:
             "labelled": sum(label is not None for label in gold),
             "teacher_accuracy": teacher and self.task.score(teacher, gold, self.classes).get(self.task.main_metric),
             "student_agreement": teacher and self._agreement(answers["student"].values, teacher),
-            "in_test": int(np.isin(self.test.keys, train.keys).sum()),
+            "in_test": round(repeated_share * len(self.test)),
         }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from hf_distill.results import measure_name, reference_model
 from hf_distill.serving.timing import TIMED_TOKENS
+from hf_distill.tasks import task_named
 
 type Report = Mapping[str, Any]
 
@@ -40,9 +41,17 @@ def verdict(report: Report) -> str:
         )
     change, measure = difference(report, "int8", "teacher"), report["measure"]
     if measure == "agreement" or change is None:
-        return f"{costs}, and agrees with it on {int8['metrics']['agreement']:.1%} of the test rows."
+        return f"{costs}, and {agreeing(report, int8['metrics']['agreement'], 'it', 'the test rows')}."
     outcome = {"gain": "and gains", "loss": "and loses", "no clear difference": "with no clear difference in"}
     return f"{costs}, {outcome[change['outcome']]} {measure_name(measure)}: {in_points(change)}."
+
+
+def agreeing(report: Report, value: float, teacher: str, rows: str) -> str:
+    """Agreement is the task's main metric against the teacher, which only for one class a row is a share of rows."""
+    task = task_named(report["task"])
+    if task.main_metric == "accuracy":
+        return f"agrees with {teacher} on {value:.1%} of {'the tokens of ' * task.shares_tokens}{rows}"
+    return f"scores {100 * value:.1f} in {measure_name(task.main_metric)} against {teacher} on {rows}"
 
 
 def notes(report: Report, teacher_may_know_test: bool) -> list[str]:

@@ -4,19 +4,34 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from hf_distill import sentences
 from hf_distill.errors import DistillError
 from hf_distill.tasks.base import Task
 
 
+def check_adaptable(model: Any) -> None:
+    import_peft()
+    if not hasattr(model, "base_model") or not any(
+        isinstance(each, nn.Linear | Conv1D) for each in model.base_model.modules()
+    ):
+        raise DistillError(
+            f"Adapters go on the linear layers of a transformers model's body, and a {type(model).__name__} has none. "
+            "Drop lora_rank."
+        )
+
+
 def with_lora(model: Any, rank: int) -> Any:
-    """On every linear layer but a language model's head. Any other head is trained whole."""
-    peft, body = import_peft(), {*model.base_model.modules()} if model.base_model is not model else {*model.modules()}
+    """On every linear layer but the one that gives tokens their logits. A head without that one is trained whole."""
+    peft, is_bare = import_peft(), model.base_model is model
     heads = [
         name
         for name, each in model.named_children()
-        if each not in body and each is not model.get_output_embeddings() and any(True for _ in each.parameters())
+        if (name == sentences.HEAD if is_bare else each is not model.base_model)
+        and model.get_output_embeddings() not in {*each.modules()}
+        and any(True for _ in each.parameters())
     ]
     config = peft.LoraConfig(
         r=rank,

@@ -89,7 +89,8 @@ class Embeddings(Grouped, Scoring):
         head = sentences.SentenceHead({**wanted, "dense": dense})
         if own and keeps:
             head.dense = own.dense
-        sentences.attach_head(student, head)
+        if own is None or own.layout != head.layout:  # one that fits may be wrapped by PEFT
+            sentences.attach_head(student.get_base_model() if hasattr(student, "get_base_model") else student, head)
         if limit := getattr(teacher.config, "max_seq_length", None):
             student.config.max_seq_length = min(limit, position_limit(student) or limit)
 

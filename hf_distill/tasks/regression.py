@@ -53,18 +53,15 @@ class Regression(Scoring):
     def in_teachers_units(self, splits: Mapping[str, Rows], teacher: Teacher | None) -> Mapping[str, Rows]:
         """A cross-encoder may give logits for labels from 0 to 5, and then the two terms would pull apart."""
         splits = without_hidden_labels(splits)
-        rows = splits["train" if "train" in splits else "test"]
-        if teacher is None or len(sample := rows[rows.labelled].glimpse()) < 2:
+        given = (splits[name] for name in ("train", "validation", "test") if name in splits)
+        rows = next((each for each in given if each.labelled.sum() > 1), None)
+        if teacher is None or rows is None or len(sample := rows[rows.labelled].glimpse()) < 2:
             return splits
         outputs, labels = teacher(sample.inputs()), np.array(sample.gold())
         if outputs.shape[1] != 1:
             raise DistillError(f"The teacher has {outputs.shape[1]} outputs, and a row one label. Use the trainer.")
         scores = outputs[:, 0].astype(float)
-        slope = scores.std() / labels.std() if labels.std() else 1.0
-        shift = scores.mean() - slope * labels.mean()
-        as_given, stretched = (np.mean((scores - each) ** 2) for each in (labels, slope * labels + shift))
-        # The training has a message for scores that are not finite.
-        if not np.isfinite(as_given) or as_given <= SAME_SCALE * stretched + NEGLIGIBLE * labels.var():
+        if (slope := _stretch(labels, scores)) is None:
             return splits
         # Rounded, so that another machine's last digits leave the data's fingerprint as it is.
         # The shift goes by the rounded slope and the scores' spread, since labels far from zero magnify any error.
@@ -72,6 +69,15 @@ class Regression(Scoring):
         shift = round(float(scores.mean() - slope * labels.mean()), digits)
         say(f"The teacher is on another scale than the labels, which are read as {slope:g} x label {shift:+g}.")
         return {name: each.relabelled(lambda label: slope * label + shift) for name, each in splits.items()}
+
+    def check_mixable(self, rows: Rows, first: Teacher | None, other: Teacher, role: str) -> None:
+        inputs = (sample := (rows if first else rows[rows.labelled]).glimpse()).inputs()
+        reference, outputs = np.ravel(first(inputs) if first else sample.gold()), np.ravel(other(inputs))
+        if _stretch(reference.astype(float), outputs.astype(float)) is not None:
+            raise DistillError(
+                f"The scores of {role} run from {outputs.min():.3g} to {outputs.max():.3g}, and the run's from "
+                f"{reference.min():.3g} to {reference.max():.3g}, so their mean would be on neither scale. Drop it."
+            )
 
     def training_label(self, label: Any, classes: Sequence[str]) -> Any:
         return float(NO_LABEL if label is None else label)
@@ -106,3 +112,12 @@ class Regression(Scoring):
 
     def show(self, label: Any, value: Any, decoder: Decoder) -> str:
         return f"{label:.3g}"
+
+
+def _stretch(labels: Array, scores: Array) -> float | None:
+    """The factor that takes the labels to the scores' scale, or None if they are on it."""
+    slope = float(scores.std() / labels.std()) if labels.std() else 1.0
+    shift = scores.mean() - slope * labels.mean()
+    as_given, stretched = (np.mean((scores - each) ** 2) for each in (labels, slope * labels + shift))
+    # The training has a message for scores that are not finite.
+    return slope if as_given > SAME_SCALE * stretched + NEGLIGIBLE * labels.var() and np.isfinite(as_given) else None

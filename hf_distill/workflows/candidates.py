@@ -179,6 +179,9 @@ def _measures(source: Loaded, shape: Shape, vocabulary: int | None) -> Measures:
     layer, layers = in_layers / depth(model) * share**2, shape.layers or 1
     cost = layer * (layers - SKIPPED_OF_THE_LAST_LAYER * Shortcuts(model).reads_first_token)
     rows = in_tables / config.hidden_size - (config.vocab_size - vocabulary if vocabulary else 0)
+    head = model.get_output_embeddings()
+    if head and head.weight is model.get_input_embeddings().weight and not source.task.generates:
+        rows += config.vocab_size  # an encoder's export holds a tied table twice
     room = ROOM_FOR_SCALES_OF_BLOCKS if source.task.generates else ROOM_FOR_SCALES
     return Measures(cost, layer * layers, room * (layer * layers + rows * width + rest * share**2) / 1e6)
 

@@ -153,6 +153,7 @@ def _comparison(run: Run, job: Job) -> Comparison:
         classes=job.classes.names,
         test=job.splits.test,
         train=job.splits.train,
+        repeated_share=job.repeated_share,
         validation=job.splits.validation,
         unfamiliar=job.unfamiliar,
         metric=job.metric,

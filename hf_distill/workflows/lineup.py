@@ -17,7 +17,7 @@ from hf_distill.errors import DistillError, first_line
 from hf_distill.features.capture import Capture, feature_name
 from hf_distill.features.layer_map import layer_pairs
 from hf_distill.ngrams import NGRAMS
-from hf_distill.students.adapters import import_peft
+from hf_distill.students.adapters import check_adaptable
 from hf_distill.students.cut import check_depth
 from hf_distill.students.narrow import narrow_config
 from hf_distill.students.vocabulary import check_trimmable
@@ -125,7 +125,7 @@ def check_student(run: Run, teacher: Loaded | None, student: Loaded | None) -> N
     if layers is not None or settings.student_encoder_layers is not None:
         check_depth(depth(source.model) if layers is None else layers, source.model, settings.student_encoder_layers)
     if settings.lora_rank:
-        import_peft()
+        check_adaptable(source.model)
     for each in settings.assistant_layers or ():
         check_depth(each, (teacher or source).model)
     if any(each is not None for each in widths):

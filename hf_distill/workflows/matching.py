@@ -77,9 +77,16 @@ def match_labels(
     return classes, splits
 
 
-def match_other_teacher(number: int, teacher: Loaded, classes: Classes, rows: Rows, args: Any) -> None:
-    """One that does not name its classes must have them in the run's order, which its answers show."""
+def match_other_teacher(number: int, teacher: Loaded, first: Loaded, classes: Classes, rows: Rows, args: Any) -> None:
+    """One that does not name its classes must have them in the run's order, and scores must share one scale."""
     outputs = teacher.classes
+
+    def scores(each: Loaded, inputs: Any) -> Any:
+        each.model.to(device_for_scoring(args))
+        return each.predictor(classes.names, args.max_length).outputs(inputs)
+
+    known = partial(scores, first) if first.trained else None
+    teacher.task.check_mixable(rows, known, partial(scores, teacher), f"teacher {number}")
     if classes.numbers and outputs and are_placeholders(outputs):
         teacher.model.to(device_for_scoring(args))
         matched = _matched(teacher.task, partial(teacher.predictor, classes.names, args.max_length), rows, classes)

@@ -58,6 +58,8 @@ class Job:
     unfamiliar: Rows | None
     metric: Any
     scratch: Path
+    repeated_share: float
+    """Of the test rows that are training rows too, as both were read."""
     earlier_teachers: Sequence[Loaded] = ()
     """In a cascade, the models before the one that teaches now."""
 
@@ -178,9 +180,22 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
         teacher = replace(teacher, trained=False)
     others = lineup.load_other_teachers(run, task, classes, models.values())
     for number, other in enumerate(others, 2):
-        match_other_teacher(number, other, classes, splits.train, args)
+        assert teacher is not None
+        match_other_teacher(number, other, teacher, classes, splits.train, args)
     return Job(
-        task, teacher, others, student, classes, splits, lessons, variants, first_variant, unfamiliar, metric, scratch
+        task,
+        teacher,
+        others,
+        student,
+        classes,
+        splits,
+        lessons,
+        variants,
+        first_variant,
+        unfamiliar,
+        metric,
+        scratch,
+        repeated_share=as_read.test.share_among(as_read.train),
     )
 
 

@@ -50,6 +50,8 @@ class Comparison:
     classes: list[str]
     test: Rows
     train: Rows | None
+    repeated_share: float
+    """Of the test rows that are training rows too, as both were read."""
     validation: Rows | None
     unfamiliar: Rows | None
     metric: Any
@@ -96,7 +98,9 @@ def make_report(
     if not comparison.is_distilled:
         contenders[-2].name = "Student"
     evidence = Evidence(task, contenders, classes, comparison.test)
-    report = evidence.gather(predictors["student"], comparison.train, comparison.unfamiliar, comparison.metric)
+    report = evidence.gather(
+        predictors["student"], comparison.train, comparison.repeated_share, comparison.unfamiliar, comparison.metric
+    )
     report |= {"loss": comparison.loss, "search": comparison.search}
     report = {
         "verdict": verdict.verdict(report),
@@ -159,6 +163,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         classes, splits = match_labels(settings, task, corpus, models, device, settings.max_length)
         halves = halved_again(splits["test"], record.get("chosen_by"))
         splits = {**splits, **halves}
+        repeated_share = splits["test"].share_among(splits["train"]) if "train" in splits else 0
         teacher = models["teacher"]
         decoder = teacher.predictor(classes.names, settings.max_length).decoder
         splits = {
@@ -192,6 +197,7 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
             classes.names,
             splits["test"],
             splits.get("train"),
+            repeated_share,
             splits.get("validation"),
             unfamiliar,
             metric,

@@ -72,6 +72,9 @@ class Read(Modelled):
         """Labels that are numbers, on the scale of the outputs. `teacher` gives those, if it is trained."""
         return splits
 
+    def check_mixable(self, rows: Rows, first: Teacher | None, other: Teacher, role: str) -> None:
+        """A further teacher must be in the units of the first or, if that is yet to be trained, of the labels."""
+
     def arranged(self, rows: Rows, decoder: Decoder, processor: Any, scored: bool) -> Rows:
         """A split as it is trained on or scored, where that is not as it was read."""
         if scored and self.is_scored_otherwise:
