@@ -35,7 +35,7 @@ def recomputes_activations(model: Any) -> bool:
 
 
 def recompute_without_reentry(args: Any, model: Any) -> None:
-    """Under the checkpointing that version 4 defaults to, a module's hook sees outputs that have no gradient."""
+    """Under the checkpointing that version 4 defaults to, hooks, and layers after frozen ones, get no gradient."""
     if not TRANSFORMERS_5:
         args.gradient_checkpointing_kwargs = {**(args.gradient_checkpointing_kwargs or {}), "use_reentrant": False}
         if recomputes_activations(model):

@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from hf_distill.models import ModelSource, load_stored
+from hf_distill.models import ModelSource, load_stored, within_peft
 from hf_distill.sentences import HEAD, has_stored_head
 
 BARE = "Model"
@@ -33,7 +32,7 @@ class Head:
 
     @classmethod
     def of(cls, source: ModelSource) -> Head:
-        model: Any = source.get_base_model() if hasattr(source, "get_base_model") else source  # type: ignore[operator]
+        model = within_peft(source)
         if isinstance(model, nn.Module):
             config, name = getattr(model, "config", None), type(model).__name__
             stock = isinstance(model, PreTrainedModel) and type(model).__module__.startswith("transformers.")

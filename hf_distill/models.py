@@ -197,8 +197,7 @@ def untrained_weights(model: nn.Module) -> list[str]:
 
 def input_names(model: Any) -> frozenset[str] | None:
     """The inputs that a model's `forward` reads; None for a user's module that takes any keyword."""
-    if hasattr(model, "get_base_model"):
-        model = model.get_base_model()
+    model = within_peft(model)
     parameters = inspect.signature(model.forward).parameters.values()
     # The models of transformers 5 take any keyword too, but only to ignore it.
     if not isinstance(model, PreTrainedModel) and any(each.kind is each.VAR_KEYWORD for each in parameters):
@@ -264,6 +263,11 @@ def fingerprint(model: Any) -> str:
         digest.update(name.encode())
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def within_peft(model: Any) -> Any:
+    """The model that a `PeftModel` wraps, adapters and all. Any other is returned as it is."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def adapter_state(model: nn.Module) -> str:

@@ -11,6 +11,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_distill.compat import expanded_mask
+from hf_distill.models import within_peft
 from hf_distill.packing import can_pack, packing
 
 LONGEST_FOR_PLAIN_ATTENTION = 256
@@ -56,7 +57,7 @@ class Shortcuts:
 
     def packed(self, features: Collection[str]) -> AbstractContextManager[None]:
         """For a loss that reads a language model's logits, and these features."""
-        model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        model = within_peft(self.model)
         is_known = type(model).__module__.startswith("transformers.") and can_pack(model)
         return packing(model.base_model) if is_known and not features else nullcontext()
 

@@ -390,6 +390,21 @@ def test_a_base_student_stops_where_its_template_ends_a_turn():
     trainer = writers.trainer("llama", writers.chats(), **options)
     assert trainer.model.generation_config.eos_token_id == [writers.PAD, writers.END]
 
+    options |= {"model": None, "model_init": lambda trial: writers.model(eos_token_id=writers.PAD)}
+    trainer = writers.trained("llama", writers.chats(), **options)
+    assert trainer.model.generation_config.eos_token_id == [writers.PAD, writers.END]
+
+
+def test_predictions_and_labels_line_up_as_in_transformers():
+    trainer = writers.trainer()
+    found = trainer.predict(datasets.Dataset.from_list(writers.pairs(1)))
+    row = trainer.train_dataset[0]
+    scored = torch.tensor(row["labels"][1:]) != -100
+    expected = trainer.model(torch.tensor([row["input_ids"]])).logits[0, :-1].argmax(-1).where(scored, -100)
+    assert (found.label_ids[0].tolist(), found.predictions[0, :-1].tolist()) == (row["labels"], expected.tolist())
+    with pytest.raises(DistillError, match="likeliest tokens already"):
+        writers.trainer(preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1))
+
 
 def test_a_padding_token_that_was_added_leaves_the_logits_shared():
     tokenizer = writers.tokenizer()

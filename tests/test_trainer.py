@@ -226,6 +226,7 @@ def test_every_private_method_that_we_override_is_still_there_and_still_called()
         "_set_signature_columns_if_needed": [],
         "_inner_training_loop": ["batch_size"],
         "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+        "_load_best_model": [],
         "_save": ["output_dir", "state_dict"],
         "_push_from_checkpoint": ["checkpoint_folder"],
     }
@@ -234,3 +235,11 @@ def test_every_private_method_that_we_override_is_still_there_and_still_called()
     for name, parameters in (expected | {"_prepare_inputs": ["inputs"]}).items():
         assert list(inspect.signature(getattr(Trainer, name)).parameters)[1:][: len(parameters)] == parameters
         assert f"self.{name}" in source
+
+
+def test_the_record_has_the_scores_of_every_evaluation_set():
+    sets = {"first": tiny.dataset(4), "second": tiny.dataset(6)}
+    trainer = tiny.trained(eval_dataset=sets, eval_strategy="epoch")
+    assert trainer.lineage()["validation"] == {
+        f"{name}_loss": tiny.logged(trainer, f"eval_{name}_loss")[0] for name in sets
+    }

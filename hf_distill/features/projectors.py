@@ -83,6 +83,8 @@ def _host(student: nn.Module) -> nn.Module:
 
 
 def _along_width(project: nn.Module, feature: Tensor) -> Tensor:
+    if isinstance(project, nn.Linear):  # the frozen base of adapters may be in half precision
+        feature = feature.to(project.weight.dtype)
     return project(feature.movedim(1, -1)).movedim(-1, 1) if feature.ndim == 4 else project(feature)
 
 

@@ -151,9 +151,11 @@ def _validation_scores(args: Any, state: Any) -> dict[str, float]:
     ended = any("train_runtime" in entry for entry in state.log_history)
     holds_best = ended and args.load_best_model_at_end and state.best_model_checkpoint
     step = state.best_global_step if holds_best else state.global_step
-    entries = [entry for entry in state.log_history if entry["step"] == step and "eval_runtime" in entry]
+    # Each set of a dict has an entry of its own.
+    entries = [entry for entry in state.log_history if entry["step"] == step]
     return {
         name.removeprefix("eval_"): float(value)
-        for name, value in (entries[-1] if entries else {}).items()
+        for entry in entries
+        for name, value in entry.items()
         if name.startswith("eval_") and isinstance(value, float) and not name.endswith(("runtime", "second", "time"))
     }

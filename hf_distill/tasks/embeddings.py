@@ -22,7 +22,7 @@ from hf_distill.errors import DistillError
 from hf_distill.heads import BARE
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.losses.registry import Loss
-from hf_distill.models import call, input_names, position_limit
+from hf_distill.models import call, input_names, position_limit, within_peft
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, Outputs
 from hf_distill.tasks.base.groups import Grouped, is_group, mean_over_members, members, regrouped
@@ -56,11 +56,13 @@ class Embeddings(Grouped, Scoring):
         if hasattr(model, sentences.HEAD) or not hasattr(model, "config"):
             return model
         if sentences.has_stored_head(model.name_or_path):
-            return sentences.load_head(model, model.name_or_path)
+            sentences.load_head(within_peft(model), model.name_or_path)
+            return model
         say(
             f"{model.name_or_path or 'The model'} has no {sentences.MODULES}, so it starts from the mean of its tokens."
         )
-        return sentences.attach_head(model, sentences.SentenceHead(sentences.MEAN))
+        sentences.attach_head(within_peft(model), sentences.SentenceHead(sentences.MEAN))
+        return model
 
     def untrained(self, model: Any) -> list[str]:
         return [name for name in super().untrained(model) if not name.startswith(("pooler.", sentences.HEAD))]
@@ -90,7 +92,7 @@ class Embeddings(Grouped, Scoring):
         if own and keeps:
             head.dense = own.dense
         if own is None or own.layout != head.layout:  # one that fits may be wrapped by PEFT
-            sentences.attach_head(student.get_base_model() if hasattr(student, "get_base_model") else student, head)
+            sentences.attach_head(within_peft(student), head)
         if limit := getattr(teacher.config, "max_seq_length", None):
             student.config.max_seq_length = min(limit, position_limit(student) or limit)
 

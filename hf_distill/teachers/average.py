@@ -21,7 +21,7 @@ class MovingAverage(TrainerCallback):
         # A short memory at first, or the random start would linger for thousands of steps.
         decay, current = min(args.teacher_ema, state.global_step / (9 + state.global_step)), self.student.state_dict()
         for name, average in self.model.named_parameters():
-            average.lerp_(current[name], 1 - decay)
+            average.lerp_(current[name].to(average), 1 - decay)
         for name, buffer in self.model.named_buffers():
             buffer.copy_(current.get(name, buffer))
 

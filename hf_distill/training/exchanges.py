@@ -65,8 +65,6 @@ class ExchangeEncoder:
         context = min(task.serving_settings(model, student[1], None)["context"] for model in reading)
         length = min(context, args.max_length or task.usual_length)
         decoder = task.decoder(*student, length, context=context, date=DATE_IN_TRAINING)
-        if decoder.settings["chat_template"]:  # so that transformers stops the saved student where `Predictor` does
-            student[0].generation_config.eos_token_id = decoder.settings["stop_ids"]
         # One that was resized to the student's tokenizer may still be stored with its older one.
         others = [
             own for model, own in sides if shared and model.config.get_text_config().vocab_size != len(student[1])

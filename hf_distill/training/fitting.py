@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -14,9 +15,8 @@ from hf_distill.depths import layer_stacks
 from hf_distill.errors import DistillError
 from hf_distill.features.capture import HIDDEN, Capture
 from hf_distill.features.projectors import Projectors
-from hf_distill.languages import set_languages
 from hf_distill.losses import FEATURE_LOSSES
-from hf_distill.models import input_names, on_device, only
+from hf_distill.models import input_names, on_device, only, within_peft
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.tasks.base import Batch
@@ -28,6 +28,9 @@ from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.mapping import map_features
 from hf_distill.training.publishing import PublishingTrainer
 from hf_distill.training.terms import Term
+
+BESIDE_ADAPTERS = "beside_adapters.safetensors"
+"""The projectors and any adopted head, since PEFT saves only what it added itself."""
 
 
 class FittingTrainer(PublishingTrainer, CountingTrainer):
@@ -61,13 +64,15 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
         if self._fitted_to == (fitted_to := (student, losses, self.args.layer_map)):
             return
         self._fitted_to = fitted_to
-        set_languages([(student, self.processing_class)])
+        self.task.settle(student, self.processing_class)
         if self.is_fsdp_enabled and not (plugin := self.accelerator.state.fsdp_plugin).transformer_cls_names_to_wrap:
             # BERT's own list names its embeddings too, which Accelerate then shards twice and fails on.
             layers = {type(layer).__name__ for stack in layer_stacks(student).values() for layer in stack}
             plugin.transformer_cls_names_to_wrap = sorted(layers) or None
         if any(each.requires_grad and each.dtype in PRECISIONS.values() for each in student.parameters()):
             student.float()  # small updates would be rounded away; bf16=True gives the speed with fp32 weights
+        if within_peft(student) is not student:  # its embeddings are frozen
+            recompute_without_reentry(self.args, student)
         self.input_names, self.wanted, self.projectors = input_names(student), set(self.task.output_names), None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.args.seed)
@@ -99,14 +104,15 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
             module.training = was_training
         return ours, self.teacher_outputs(batch).only(wanted)
 
+    def _added(self) -> list[Tensor]:
+        return [*self._adopted, *(self.projectors.parameters() if self.projectors is not None else ())]
+
     def _attach_projectors(self) -> None:
-        added = list(self._adopted)
         if self.projectors is not None:
             self.projectors.attach(self.model)
-            added += self.projectors.parameters()
         if self.optimizer is not None:  # built by the user, before these were there
             known = {each for group in self.optimizer.param_groups for each in group["params"]}
-            self.optimizer.param_groups[0]["params"] += [each for each in added if each not in known]
+            self.optimizer.param_groups[0]["params"] += [each for each in self._added() if each not in known]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self.fit_to_student()
@@ -115,6 +121,15 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
             self.average.load(Path(resume_from_checkpoint))
         self._attach_projectors()
         super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self._load_added(resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._load_added(str(self.state.best_model_checkpoint))
+
+    def _load_added(self, checkpoint: str) -> None:
+        if (path := Path(checkpoint, BESIDE_ADAPTERS)).exists():
+            self.shortcuts.model.load_state_dict(safetensors.torch.load_file(path), strict=False)
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         """The one point that comes after `model_init` and a trial's values, and before DDP, in both versions."""
@@ -131,7 +146,11 @@ class FittingTrainer(PublishingTrainer, CountingTrainer):
             if self.projectors is not None and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
                 self.projectors.detach(self.model)
 
-    def save_resumable(self, checkpoint: Path) -> dict[str, Any]:
+    def save_resumable(self, checkpoint: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        if within_peft(student := self.shortcuts.model) is not student:
+            added = set(self._added())
+            own = {name: weights[name] for name, each in student.named_parameters() if each in added}
+            safetensors.torch.save_file(own, checkpoint / BESIDE_ADAPTERS)
         if self.average is not None:
             self.average.save(checkpoint)
         totals = {name: each.tolist() for name, each in self.balance.totals.items()}

@@ -3,12 +3,14 @@
 import logging
 import os
 import shutil
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from torch import Tensor
 from transformers import Trainer
 from transformers.utils import PushInProgress
 
@@ -35,7 +37,7 @@ class PublishingTrainer(Trainer):
         """The content of `distillation.json`."""
         raise NotImplementedError
 
-    def save_resumable(self, checkpoint: Path) -> dict[str, Any]:
+    def save_resumable(self, checkpoint: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         """Write what only a checkpoint holds, and return the part of it that goes in `distillation.json`."""
         raise NotImplementedError
 
@@ -65,7 +67,7 @@ class PublishingTrainer(Trainer):
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        state = self.save_resumable(folder) if self._saving_checkpoint else {}
+        state = self.save_resumable(folder, weights) if self._saving_checkpoint else {}
         write_manifest(folder, self.lineage() | drop_stale_export(folder) | state)
         if not self._saving_checkpoint:
             write_card(folder)

@@ -1,5 +1,6 @@
 """From what the trainer is given to its task, its loaded models and a few examples to look at."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -49,3 +50,8 @@ def first_examples(dataset: Any) -> list[Any]:
     else:
         examples = list(islice(dataset, EXAMPLES_INSPECTED))
     return [example for example in examples if isinstance(example, Mapping)]
+
+
+def first_student(model_init: Any) -> Any:
+    """As the Trainer calls it outside a search: with None for the trial, if it takes one."""
+    return model_init and model_init(*[None] * len(inspect.signature(model_init).parameters))

@@ -17,7 +17,7 @@ from hf_distill.errors import DistillError
 from hf_distill.features.layout import check_tokens
 from hf_distill.heads import Head
 from hf_distill.hub.lineage import describe_data, describe_run, describe_teacher
-from hf_distill.models import ModelSource, on_device
+from hf_distill.models import ModelSource, adapter_state, on_device, within_peft
 from hf_distill.shortcuts import attention_for_training
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Batch, real_tokens
@@ -34,7 +34,7 @@ from hf_distill.training.guards import check_collator, check_dataset_labels, che
 from hf_distill.training.loss_plan import LossPlan
 from hf_distill.training.on_policy import OnPolicy
 from hf_distill.training.prefill import Prefill
-from hf_distill.training.setup import choose_task, first_examples, load_student
+from hf_distill.training.setup import choose_task, first_examples, first_student, load_student
 from hf_distill.training.sources import check_one_source, moving_average, stored_teacher
 from hf_distill.training.variation import Epoch, VaryingCollator
 
@@ -76,13 +76,19 @@ class TeachingTrainer(FittingTrainer):
             model = load_student(model, task, teachers, args.seed)
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             raise DistillError("A learned prompt cannot be merged into a plain student. Use LoRA adapters.")
+        if model is not None and within_peft(model) is model and adapter_state(model):
+            raise DistillError("The adapters of `add_adapter` cannot be merged. Use PEFT's `get_peft_model`.")
         self.provenance, self._encoder = {}, None
         if task.generates:
             if compute_loss_func is not None:
                 raise DistillError(
                     "A language model's logits are never built for compute_loss_func. Override hard_loss."
                 )
-            student = model or trainer_options.get("model_init", lambda: None)()
+            if trainer_options.get("preprocess_logits_for_metrics"):
+                raise DistillError(
+                    "The predictions are the likeliest tokens already. Drop preprocess_logits_for_metrics."
+                )
+            student = model or first_student(trainer_options.get("model_init"))
             processing_class = processing_class or getattr(data_collator, "tokenizer", None)
             processing_class = processing_class or (student and task.load_processor(student))
             sides = list(zip(teachers, processors_of(teachers, teacher_processing_class)))
@@ -231,7 +237,7 @@ class TeachingTrainer(FittingTrainer):
             taken.enter_context(shortcuts.packed(features))
             taken.enter_context(shortcuts.channels_last())
         # These replay or trace the forward pass, at a time when the shortcuts are no longer there.
-        replayed = recomputes_activations(shortcuts.model) or self.args.torch_compile
+        replayed = recomputes_activations(within_peft(shortcuts.model)) or self.args.torch_compile
         if replayed or self.is_fsdp_enabled or self.is_deepspeed_enabled or not shortcuts.is_stock:
             return taken
         if torch.is_grad_enabled():

@@ -20,6 +20,7 @@ from hf_distill.errors import DistillError, listed
 from hf_distill.exchanges import ASSISTANT, Exchange
 from hf_distill.heads import Head
 from hf_distill.language_models import projection, with_lazy_logits, write
+from hf_distill.languages import set_languages
 from hf_distill.losses.chunked import Mixture, TokenLogits
 from hf_distill.losses.logits import NO_LABEL, cross_entropy
 from hf_distill.losses.registry import Loss
@@ -88,6 +89,12 @@ class Generating(Task):
         }
         stops += _end_of_turn(settings, processor)
         return settings | {"stop_ids": [each for each in dict.fromkeys(stops) if each is not None]}
+
+    def settle(self, student: Any, processor: Any) -> None:
+        set_languages([(student, processor)])
+        settings = self.serving_settings(student, processor, None)
+        if settings["chat_template"]:  # so that transformers stops the saved student where `Predictor` does
+            student.generation_config.eos_token_id = settings["stop_ids"]
 
     def served(self, model: Any, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Tensor]:
         prompts = {name: inputs[name] for name in ("input_ids", "attention_mask")}
@@ -216,9 +223,6 @@ class Generating(Task):
         """The likeliest token at each scored position."""
         logits = outputs["logits"]
         return [logits.map(lambda each: each.argmax(-1)).masked_fill(~logits.scored, NO_LABEL)]
-
-    def reported_labels(self, batch: Batch) -> list[Tensor]:
-        return [self.labels(batch)]
 
     def soft_loss(self, loss: Loss, student: Outputs, teacher: Outputs, batch: Batch, **known: Any) -> Tensor:
         """The hard term comes out of the same pass, so that the logits are not built again for it."""

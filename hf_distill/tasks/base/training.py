@@ -62,6 +62,9 @@ class Trained(Modelled):
     def suits_example(self, example: Example) -> bool:
         """Whether a training example looks like one for the task."""
 
+    def settle(self, student: Any, processor: Any) -> None:
+        """Give a student the settings that it is trained and saved with."""
+
     def collator(self, processor: Any) -> Any:
         """For a trainer that was given none."""
         return DataCollatorWithPadding(processor)
