@@ -18,6 +18,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from hf_distill import ngrams  # noqa: F401, since importing it lets transformers load that student
@@ -61,7 +62,11 @@ def trusting_remote_code(trusted: bool) -> Iterator[None]:
 
 def runs_its_own_code(model: nn.Module) -> bool:
     """Whether it was loaded with `trust_remote_code`, and made use of that."""
-    return any(type(each).__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.") for each in model.modules())
+    return any(map(_is_own_code, model.modules()))
+
+
+def _is_own_code(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
 
 def load_stored(loader: Any, source: str | os.PathLike[str], **options: Any) -> Any:
@@ -115,6 +120,8 @@ def load_tokenizer(source: ModelSource) -> Any | None:
 def save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
     if hasattr(model, "save_pretrained"):
         model.save_pretrained(folder, state_dict=weights, **SAVE_OPTIONS)
+        if _is_own_code(model):  # transformers 4 leaves it out if a stock model has the same `model_type`
+            custom_object_save(model, folder)
     else:  # copies, since safetensors refuses weights that share memory, as tied ones and a GPU's LSTM do
         own = {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
         safetensors.torch.save_file(own, folder / "model.safetensors", metadata={"format": "pt"})
