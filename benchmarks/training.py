@@ -28,10 +28,10 @@ from transformers import AutoConfig, AutoTokenizer, set_seed
 
 from benchmarks.measuring import TASK_NAME, machine, peak_megabytes, read_samples, show
 from benchmarks.training_sides import BATCH_SIZE, LAYERS, Trial, fast_dtype, ours, textbook, textbrewer
+from hf_distill.calling import autocast
 from hf_distill.console import quiet_libraries
 from hf_distill.hardware import best_device
 from hf_distill.inference import TorchPredictor
-from hf_distill.models import autocast
 from hf_distill.tasks import TASKS
 
 HIDDEN_WEIGHT, HIDDEN_PAIRS = 12.0, [(1, 4), (2, 8), (3, 12)]

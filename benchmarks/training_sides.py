@@ -21,9 +21,9 @@ from transformers import (
 
 from benchmarks.measuring import Sample
 from hf_distill import make_student
+from hf_distill.calling import autocast
 from hf_distill.data.sampler import SimilarLengthSampler
 from hf_distill.hardware import best_device, fast_arguments, tuned_process
-from hf_distill.models import autocast
 from hf_distill.texts import parts
 from hf_distill.workflows.preparation import prepare
 from hf_distill.workflows.run import Run

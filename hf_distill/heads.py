@@ -7,7 +7,8 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from hf_distill.models import ModelSource, load_stored, within_peft
+from hf_distill.calling import within_peft
+from hf_distill.models import ModelSource, load_stored
 from hf_distill.sentences import HEAD, has_stored_head
 
 BARE = "Model"

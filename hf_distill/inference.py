@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_distill.models import call, input_names
+from hf_distill.calling import call, input_names
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.serving.model import Feed, Model
 from hf_distill.tasks.base import Task, real_tokens

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessorList
 
+from hf_distill.calling import autocast
 from hf_distill.errors import DistillError, not_finite
 from hf_distill.losses.chunked import TokenLogits
-from hf_distill.models import autocast
 from hf_distill.serving.generating import NO_TOKEN
 from hf_distill.serving.sequences import Sampling
 

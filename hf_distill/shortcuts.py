@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hf_distill.calling import within_peft
 from hf_distill.compat import expanded_mask
-from hf_distill.models import within_peft
 from hf_distill.packing import can_pack, packing
 
 LONGEST_FOR_PLAIN_ATTENTION = 256

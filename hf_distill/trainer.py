@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_distill.calling import autocast
 from hf_distill.errors import DistillError
 from hf_distill.features.capture import HIDDEN
 from hf_distill.losses import FEATURE_LOSSES, OUTPUT_LOSSES
 from hf_distill.losses.logits import NO_LABEL
-from hf_distill.models import autocast
 from hf_distill.tasks.base import Unit
 from hf_distill.training.context import LossContext
 from hf_distill.training.guards import check_term_names

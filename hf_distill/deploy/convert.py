@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from hf_distill.calling import input_names, only
 from hf_distill.compat import EXPORT_BACKEND
 from hf_distill.deploy import with_torch
 from hf_distill.deploy.convolutions import ROWS_CALIBRATED, calibrated, is_convolutional, shrink_kernels
@@ -20,7 +21,6 @@ from hf_distill.deploy.validation import Validation, built_in_validation
 from hf_distill.deploy.verify import minds_padding, reference_feeds, refusal
 from hf_distill.errors import DistillError, first_line
 from hf_distill.inference import TorchPredictor
-from hf_distill.models import input_names, only
 from hf_distill.ngrams import NgramsForSequenceClassification
 from hf_distill.serving.manifest import FP32_FILE, INT8_FILE, ONNX_FOLDER
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_distill.calling import input_names, only
 from hf_distill.errors import DistillError, listed
-from hf_distill.models import input_names, only
 from hf_distill.tasks.base import Task, real_tokens
 
 FEED_FORWARD = dict.fromkeys(("bert", "camembert", "electra", "ernie", "roberta", "xlm-roberta"), "intermediate_size")

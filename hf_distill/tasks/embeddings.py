@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from hf_distill import sentences
+from hf_distill.calling import call, input_names, position_limit, within_peft
 from hf_distill.console import say
 from hf_distill.data.columns import find_label, find_texts, first_named, has_fractions
 from hf_distill.data.inputs import Columns
@@ -22,7 +23,6 @@ from hf_distill.errors import DistillError
 from hf_distill.heads import BARE
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.losses.registry import Loss
-from hf_distill.models import call, input_names, position_limit, within_peft
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, Outputs
 from hf_distill.tasks.base.groups import Grouped, is_group, mean_over_members, members, regrouped

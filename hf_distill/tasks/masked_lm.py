@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForMaskedLM, DataCollatorForTokenClassification
 
+from hf_distill.calling import call, input_names
 from hf_distill.data.inputs import Columns
 from hf_distill.data.table import Table
 from hf_distill.errors import DistillError
 from hf_distill.losses.logits import NO_LABEL
-from hf_distill.models import call, input_names
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.serving.windows import characters, own_tokens
 from hf_distill.tasks.base import Batch, Task

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForQuestionAnswering
 
+from hf_distill.calling import on_device
 from hf_distill.data.cells import has_no_label, unpacked
 from hf_distill.data.columns import first_named, named_column
 from hf_distill.data.inputs import Columns
@@ -19,7 +20,6 @@ from hf_distill.data.table import Row, Table
 from hf_distill.errors import DistillError
 from hf_distill.losses.logits import IMPOSSIBLE, NO_LABEL, cross_entropy
 from hf_distill.losses.registry import Loss
-from hf_distill.models import on_device
 from hf_distill.serving.decoders.answers import null_lead
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.serving.windows import first_tokens, last_tokens

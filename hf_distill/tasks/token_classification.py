@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForTokenClassification, DataCollatorForTokenClassification
 
+from hf_distill.calling import on_device
 from hf_distill.classes import are_placeholders
 from hf_distill.data.cells import as_class, has_no_label, is_list, unpacked
 from hf_distill.data.columns import cells, find_label
@@ -18,7 +19,6 @@ from hf_distill.data.inputs import Columns
 from hf_distill.data.table import Row, Table
 from hf_distill.errors import DistillError, listed
 from hf_distill.losses.logits import NO_LABEL
-from hf_distill.models import on_device
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.serving.decoders.entities import OUTSIDE, group_tags, split_tag
 from hf_distill.serving.windows import first_tokens, own_tokens

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_distill.calling import on_device, only
 from hf_distill.features.capture import is_feature
-from hf_distill.models import on_device, only
 from hf_distill.tasks.base import Batch, Task
 from hf_distill.teachers.base import ALIGNED, Teacher
 from hf_distill.teachers.views import View

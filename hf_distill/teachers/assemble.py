@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hf_distill.arguments import DistillationArguments
+from hf_distill.calling import input_names, length_limit
 from hf_distill.classes import are_placeholders, class_order
 from hf_distill.errors import DistillError, listed
 from hf_distill.heads import Head
 from hf_distill.images import pixel_settings
-from hf_distill.models import adapter_state, fingerprint, input_names, length_limit
+from hf_distill.models import adapter_state, fingerprint
 from hf_distill.serving.pixels import Pixels
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task

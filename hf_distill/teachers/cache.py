@@ -7,8 +7,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from hf_distill.calling import on_device
 from hf_distill.features.capture import is_feature
-from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch, Task, real_tokens
 from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.live import LiveTeacher

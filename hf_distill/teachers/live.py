@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_distill.calling import autocast, input_names, on_device
 from hf_distill.errors import DistillError, listed, not_finite
 from hf_distill.features.capture import Capture, is_feature
 from hf_distill.features.layout import check_tokens
-from hf_distill.models import autocast, input_names, on_device
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.tasks.base import Batch, Task
 from hf_distill.teachers.base import Teacher

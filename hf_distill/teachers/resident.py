@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from hf_distill.models import on_device
+from hf_distill.calling import on_device
 
 type Row = dict[str, Tensor]
 

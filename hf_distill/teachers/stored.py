@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_distill.calling import on_device
 from hf_distill.data.soft_labels import SoftLabels
 from hf_distill.errors import DistillError, listed
-from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch
 from hf_distill.tasks.base.training import Example
 from hf_distill.teachers.base import Teacher

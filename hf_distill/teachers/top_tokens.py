@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_distill.calling import on_device
 from hf_distill.data.token_labels import TOP_K, as_cell, record_type
 from hf_distill.errors import DistillError, listed, not_finite
 from hf_distill.exchanges import Exchange
 from hf_distill.inference import TorchPredictor
 from hf_distill.losses.chunked import TopTokens
-from hf_distill.models import on_device
 from hf_distill.serving.batching import length_batches
 from hf_distill.tasks.base import Batch, Task
 from hf_distill.tasks.base.training import Example

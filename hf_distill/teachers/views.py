@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_distill.calling import on_device
 from hf_distill.errors import DistillError
 from hf_distill.features.alignment import UNALIGNED, Alignment, Tokenized, align_tokens, shared_tokens
 from hf_distill.images import IMAGE_COLUMNS, image_of
-from hf_distill.models import on_device
 from hf_distill.serving.pixels import Pixels
 from hf_distill.tasks.base import Batch, real_tokens
 from hf_distill.tasks.base.groups import model_rows

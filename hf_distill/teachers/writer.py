@@ -9,11 +9,12 @@ import xxhash
 from accelerate.utils import gather_object
 
 from hf_distill.arguments import SHARDED
+from hf_distill.calling import autocast
 from hf_distill.console import say
 from hf_distill.errors import DistillError
 from hf_distill.exchanges import Exchange
 from hf_distill.inference import TorchPredictor
-from hf_distill.models import adapter_state, autocast, fingerprint
+from hf_distill.models import adapter_state, fingerprint
 from hf_distill.serving.sequences import Sampling
 from hf_distill.teachers.placing import computing_dtype, placed
 from hf_distill.teachers.store import NEVER_EVICTED, store_opener

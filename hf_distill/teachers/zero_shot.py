@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
+from hf_distill.calling import input_names, length_limit, only
 from hf_distill.classes import class_names as classes_of
 from hf_distill.classes import label_maps
 from hf_distill.errors import DistillError, listed
-from hf_distill.models import ModelSource, input_names, length_limit, load_model, load_tokenizer, only
+from hf_distill.models import ModelSource, load_model, load_tokenizer
 
 
 class ZeroShotForSequenceClassification(nn.Module):

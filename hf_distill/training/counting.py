@@ -10,9 +10,9 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from hf_distill.calling import on_device
 from hf_distill.data.sampler import SimilarLengthSampler
 from hf_distill.errors import DistillError
-from hf_distill.models import on_device
 from hf_distill.tasks.base import Batch, Task, Unit
 from hf_distill.training.loss_plan import Balance
 from hf_distill.training.terms import UNITS, FiniteCheck

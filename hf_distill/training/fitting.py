@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from hf_distill.arguments import DistillationArguments
+from hf_distill.calling import input_names, on_device, only, within_peft
 from hf_distill.compat import recompute_without_reentry
 from hf_distill.depths import layer_stacks
 from hf_distill.errors import DistillError
 from hf_distill.features.capture import HIDDEN, Capture
 from hf_distill.features.projectors import Projectors
 from hf_distill.losses import FEATURE_LOSSES
-from hf_distill.models import input_names, on_device, only, within_peft
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.tasks.base import Batch

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from hf_distill.calling import on_device
 from hf_distill.language_models import write
-from hf_distill.models import on_device
 from hf_distill.serving.generating import NO_TOKEN
 from hf_distill.serving.sequences import Line, Sampling
 from hf_distill.tasks.base.generating import SAMPLED

@@ -11,13 +11,14 @@ from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
 from hf_distill.arguments import SHARDED, DistillationArguments
+from hf_distill.calling import on_device, within_peft
 from hf_distill.compat import recomputes_activations
 from hf_distill.depths import depth
 from hf_distill.errors import DistillError
 from hf_distill.features.layout import check_tokens
 from hf_distill.heads import Head
 from hf_distill.hub.lineage import describe_data, describe_run, describe_teacher
-from hf_distill.models import ModelSource, adapter_state, on_device, within_peft
+from hf_distill.models import ModelSource, adapter_state
 from hf_distill.shortcuts import attention_for_training
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Batch, real_tokens

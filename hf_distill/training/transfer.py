@@ -7,7 +7,7 @@ from accelerate.data_loader import DataLoaderShard
 from torch import Tensor
 from transformers import TrainerCallback
 
-from hf_distill.models import on_device
+from hf_distill.calling import on_device
 from hf_distill.tasks.base import Batch
 
 

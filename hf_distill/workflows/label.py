@@ -15,6 +15,7 @@ from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 
 from hf_distill.atomic import KEEP_HALF_CHARACTERS, write_text
+from hf_distill.calling import autocast
 from hf_distill.console import progress, quiet_libraries, say
 from hf_distill.data.cells import as_class, unpacked
 from hf_distill.data.columns import is_header_again
@@ -25,7 +26,7 @@ from hf_distill.data.writers import check_writable, json_line
 from hf_distill.errors import DistillError
 from hf_distill.hardware import best_device, fast_arguments, training_threads, tuned_process
 from hf_distill.heads import Head
-from hf_distill.models import autocast, fingerprint, trusting_remote_code
+from hf_distill.models import fingerprint, trusting_remote_code
 from hf_distill.serving.chat import DATE_IN_TRAINING
 from hf_distill.tasks import task_named, task_of
 from hf_distill.teachers.placing import PRECISIONS, in_precision

@@ -11,13 +11,13 @@ import xxhash
 from torch import nn
 from transformers import set_seed
 
+from hf_distill.calling import length_limit
 from hf_distill.classes import label_maps
 from hf_distill.console import say
 from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.heads import Head
 from hf_distill.inference import TorchPredictor
 from hf_distill.languages import set_languages
-from hf_distill.models import length_limit
 from hf_distill.students.linear import ngram_student
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_distill.calling import call, input_names, length_limit
 from hf_distill.data.columns import holds, matching_column
 from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
@@ -24,7 +25,6 @@ from hf_distill.languages import set_languages
 from hf_distill.losses.chunked import Mixture, TokenLogits
 from hf_distill.losses.logits import NO_LABEL, cross_entropy
 from hf_distill.losses.registry import Loss
-from hf_distill.models import call, input_names, length_limit
 from hf_distill.serving.chat import render
 from hf_distill.serving.generating import NO_TOKEN
 from hf_distill.tasks.base import Batch, Outputs, Task, Unit

@@ -7,19 +7,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from hf_distill.calling import call, input_names, length_limit
 from hf_distill.classes import class_names
 from hf_distill.errors import DistillError
 from hf_distill.heads import Head
-from hf_distill.models import (
-    ModelSource,
-    call,
-    input_names,
-    length_limit,
-    load_model,
-    load_tokenizer,
-    save_model,
-    untrained_weights,
-)
+from hf_distill.models import ModelSource, load_model, load_tokenizer, save_model, untrained_weights
 from hf_distill.serving.decoders import DECODERS, Decoder
 from hf_distill.serving.samples import SAMPLE_PAIRS, SAMPLE_TEXTS
 

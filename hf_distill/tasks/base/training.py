@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import DataCollatorWithPadding
 
+from hf_distill.calling import call
 from hf_distill.errors import DistillError
 from hf_distill.losses.logits import NO_LABEL, cross_entropy, mix_softened
 from hf_distill.losses.registry import Loss
-from hf_distill.models import call
 from hf_distill.tasks.base.modelling import Modelled
 
 type Batch = Mapping[str, Any]
