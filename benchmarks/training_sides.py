@@ -21,7 +21,7 @@ from transformers import (
 
 from benchmarks.measuring import Sample
 from hf_distill import make_student
-from hf_distill.calling import autocast
+from hf_distill.calling import autocast, without_cudnn_attention
 from hf_distill.data.sampler import SimilarLengthSampler
 from hf_distill.hardware import best_device, fast_arguments, tuned_process
 from hf_distill.texts import parts
@@ -131,7 +131,7 @@ def textbrewer(
     """`matches` weighs pairs of hidden states. Only without them can it cache, in its `BasicDistiller`."""
     import textbrewer as library
 
-    with tuned_process() if lean else nullcontext():
+    with tuned_process() if lean else without_cudnn_attention() if tuned else nullcontext():
         peer = Peer(trial, tuned, lean)
         for model in (peer.teacher, peer.student):  # its own mixed precision needs Apex
             model.forward = autocast(peer.device, peer.dtype)(model.forward)

@@ -1,7 +1,8 @@
 """Calling any model: the inputs that it reads, how long they may be, and where and in what precision it runs."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -81,3 +82,15 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Run in `dtype`; float32 turns off any autocast that is already on."""
     enabled = dtype != torch.float32
     return torch.autocast(device.type, dtype if enabled else None, enabled)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Recent GPUs prefer it, and it builds a plan for each new shape: each length of batch, each written token."""
+    cuda: Any = torch.backends.cuda
+    before = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(before)

@@ -13,6 +13,7 @@ import joblib
 import psutil
 import torch
 
+from hf_distill.calling import without_cudnn_attention
 from hf_distill.compat import GROUP_BY_LENGTH
 
 PRECISION_VARIABLE = "ACCELERATE_MIXED_PRECISION"
@@ -74,6 +75,7 @@ def tuned_process() -> Iterator[None]:
             restore.callback(os.environ.update, {PRECISION_VARIABLE: os.environ[PRECISION_VARIABLE]})
         else:
             restore.callback(os.environ.pop, PRECISION_VARIABLE, None)
+        restore.enter_context(without_cudnn_attention())
         if platform.libc_ver()[0] == "glibc":
             restore.callback(_configure_malloc, MALLOC_DEFAULTS)
             _configure_malloc(MALLOC_KEEPING)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessorList
 
-from hf_distill.calling import autocast
+from hf_distill.calling import autocast, without_cudnn_attention
 from hf_distill.errors import DistillError, not_finite
 from hf_distill.losses.chunked import TokenLogits
 from hf_distill.serving.generating import NO_TOKEN
@@ -122,6 +122,7 @@ def _checked(_ids: Tensor, logits: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def write(
     model: Any,
     prompts: Mapping[str, Tensor],

@@ -28,7 +28,7 @@ def test_a_run_keeps_a_teacher_that_is_placed_on_the_cpu_there(trained_teacher, 
     on_batch, seen = TorchPredictor.on_batch, set()
 
     def watched(self, feed):
-        seen.add((self.model.config.num_hidden_layers > 1, self.model.device.type))
+        seen.add((getattr(self.model.config, "num_hidden_layers", 0) > 1, self.model.device.type))
         return on_batch(self, feed)
 
     monkeypatch.setattr(TorchPredictor, "on_batch", watched)

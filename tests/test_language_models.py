@@ -462,3 +462,10 @@ def test_references_under_another_name_are_not_passed_over():
     data = tiny.write_csv("a.csv", [(text, text) for text, _ in tiny.reviews(40)], header=("text", "german"))
     with pytest.raises(DistillError, match="could be in 'german'"):
         distill(writers.save(writers.teacher("t5"), "teacher"), None, data, "run", student_layers=1)
+
+
+def test_writing_leaves_cudnns_attention_out_and_restores_it():
+    teacher, seen = writers.teacher(), set()
+    teacher.register_forward_pre_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    writers.trainer("llama", [{"prompt": "the film"}], teacher_model=teacher, max_new_tokens=2)
+    assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
