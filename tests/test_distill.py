@@ -13,7 +13,9 @@ from transformers import AutoModelForSequenceClassification
 from hf_distill import DistillationTrainer, DistillError, Predictor, distill, hardware
 from hf_distill.cli import main
 from hf_distill.workflows import defaults
-from tests import tiny
+from hf_distill.workflows.preparation import prepared
+from hf_distill.workflows.starts import build_student
+from tests import every_task, tiny
 
 ROWS = tiny.reviews(400, seed=11)
 QUICK = {"student_layers": 2, "output_dir": "run", "threads": 1, "learning_rate": 3e-3, "num_train_epochs": 3}
@@ -246,6 +248,16 @@ def test_a_misspelt_flag_gets_a_suggestion():
 def test_a_teachers_fine_tuning_suits_its_width_and_its_data(width, classes, rows, rate, epochs):
     assert defaults.teacher_rate(SimpleNamespace(hidden_size=width), classes) == rate
     assert defaults.teacher_epochs(tiny.arguments(per_device_train_batch_size=32), rows, classes) == epochs
+
+
+def test_a_students_default_epochs_count_the_windows_of_long_texts():
+    rows = every_task.rows("token-classification", 100)
+    Path("long.jsonl").write_text("".join(json.dumps({k: v * 30 for k, v in row.items()}) + "\n" for row in rows))
+    given = {"teacher": tiny.save(every_task.teacher("token-classification"), "teacher"), "data": "long.jsonl"}
+    given |= {"output_dir": "run", "student_layers": 1, "max_length": 16, "per_device_train_batch_size": 1}
+    with prepared(given) as (run, job):
+        build_student(run, job)
+    assert run.args.num_train_epochs == 3  # one row for each text would make it 6
 
 
 def test_a_replay_with_another_depth_gets_that_depths_defaults_and_keeps_the_users_settings(monkeypatch):

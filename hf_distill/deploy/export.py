@@ -1,7 +1,6 @@
 """`export_onnx`: from a model's folder to verified fp32 and int8 ONNX files."""
 
 import copy
-import json
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -33,6 +32,7 @@ from hf_distill.serving.manifest import (
     read_manifest,
     write_manifest,
 )
+from hf_distill.serving.tokenizing import lasting_parts
 from hf_distill.tasks import check_fit, task_named, task_of
 from hf_distill.tasks.base import Task
 
@@ -210,10 +210,9 @@ def _move_export(staging: Path, folder: Path) -> None:
 
 
 def _same_tokenizer(first: Path, second: Path) -> bool:
-    if not (first.is_file() and second.is_file()):
-        return False
-    one, other = (json.loads(path.read_bytes()) | {"truncation": None, "padding": None} for path in (first, second))
-    return bool(one == other)
+    return (
+        first.is_file() and second.is_file() and lasting_parts(first.read_bytes()) == lasting_parts(second.read_bytes())
+    )
 
 
 def _source_fingerprint(folder: Path) -> str:

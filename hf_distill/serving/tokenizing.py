@@ -1,5 +1,6 @@
 """From texts to a model's inputs, on either line of tokenizers: the 0.x that transformers needs, or an image's 1.x."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,11 @@ from numpy.typing import NDArray
 
 from hf_distill.errors import DistillError
 from hf_distill.texts import Text
+
+
+def lasting_parts(definition: str | bytes) -> dict[str, Any]:
+    """Of a `tokenizer.json`. Its padding and truncation only tell of the tokenizer's last call."""
+    return {**json.loads(definition), "padding": None, "truncation": None}
 
 
 class Tokens:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_distill import sentences
+from hf_distill.calling import within_peft
 from hf_distill.errors import DistillError
 from hf_distill.tasks.base import Task
 
@@ -44,8 +45,12 @@ def with_lora(model: Any, rank: int) -> Any:
 
 
 def merged(model: Any, weights: dict[str, Tensor], task: Task) -> tuple[Any, dict[str, Tensor]]:
-    """A plain model and its weights. Adapters alone would be lost with their base, which may be on no disk."""
-    base = model.get_base_model()
+    """A plain model and its weights. Adapters alone would be lost with their base, which may be on no disk.
+
+    A model without adapters stays as it is, and so does one whose base is quantized.
+    """
+    if (base := within_peft(model)) is model or getattr(model, "is_quantized", False):
+        return model, weights
     with torch.random.fork_rng(devices=[]):
         # Built anew, since a sharded model cannot be copied.
         fresh = import_peft().get_peft_model(

@@ -60,9 +60,7 @@ class PublishingTrainer(Trainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         weights = model.state_dict() if state_dict is None else state_dict
         if not self._saving_checkpoint:
-            weights = without_projectors(weights)
-            if hasattr(model, "merge_and_unload") and not getattr(model, "is_quantized", False):
-                model, weights = merged(model, weights, self.task)
+            model, weights = merged(model, without_projectors(weights), self.task)
         self.task.save(model, weights, folder, self._saving_checkpoint)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if tokenizer is not None:

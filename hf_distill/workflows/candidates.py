@@ -19,6 +19,7 @@ from hf_distill.models import can_download
 from hf_distill.ngrams import NGRAMS
 from hf_distill.report.contenders import as_served
 from hf_distill.shortcuts import Shortcuts
+from hf_distill.students.adapters import merged
 from hf_distill.students.checkpoints import small_models_for
 from hf_distill.students.linear import int8_megabytes
 from hf_distill.students.narrow import FEED_FORWARD
@@ -108,8 +109,7 @@ def fast_enough(run: Run, job: Job, candidates: list[Candidate]) -> list[Candida
     @cache
     def latency(index: int) -> float:
         student, folder = candidates[index].start(run, job)[0], job.scratch / "timed" / candidates[index].name
-        model = student.model.merge_and_unload() if run.settings.lora_rank else student.model
-        job.task.save(model, model.state_dict(), folder, is_checkpoint=False)
+        job.task.save(*merged(student.model, student.model.state_dict(), job.task), folder, is_checkpoint=False)
         student.processor.save_pretrained(folder)
         export_onnx(folder, task=job.task.name, max_length=run.args.max_length)
         return served_costs(job, folder)["p95_ms"]

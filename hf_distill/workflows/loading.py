@@ -18,6 +18,7 @@ from hf_distill.errors import DistillError, first_line, listed
 from hf_distill.heads import Head
 from hf_distill.inference import TorchPredictor
 from hf_distill.languages import set_languages
+from hf_distill.serving.tokenizing import lasting_parts
 from hf_distill.students.linear import ngram_student
 from hf_distill.tasks import check_fit
 from hf_distill.tasks.base import Task
@@ -45,8 +46,8 @@ class Loaded:
         return not hasattr(self.model, "save_pretrained")
 
     def processor_fingerprint(self) -> str:
-        """A hash of how it reads its inputs. A tokenizer's padding and truncation only tell of its last call."""
-        definition = json.loads(self.task.definition(self.processor) or "{}") | {"padding": None, "truncation": None}
+        """A hash of how it reads its inputs."""
+        definition = lasting_parts(self.task.definition(self.processor) or "{}")
         settings = self.task.serving_settings(self.model, self.processor, None)
         return xxhash.xxh3_128_hexdigest(json.dumps([definition, settings], sort_keys=True).encode())
 

@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from hf_distill.workflows.candidates import Candidate
 from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.preparation import Job
 from hf_distill.workflows.run import Run
+
+type Outcome = Literal["cached", "too late", "no cache"]
 
 SHARE_OF_THE_TIME = 0.5
 WORTH_A_RESTART = 2
@@ -49,27 +51,26 @@ def extended(ration: Ration, run: Run, job: Job, candidate: Candidate) -> Ration
     with progress("Running the teacher", total=total, done=done) as bar:
         while done < total and (not done or time.monotonic() < deadline):
             part = rows[done : max(FEWEST_ROWS, int(done * GROWTH))]
-            outcome = _cached(part, job, student, args, deadline if done else math.inf, bar)
+            outcome = _run_teacher(part, job, student, args, deadline if done else math.inf, bar)
             if args.teacher_dtype:  # each trainer has its own copy of the teacher, and is in a cycle of references
                 gc.collect()
-            if outcome is None:
+            if outcome == "no cache":
                 return Ration(total)
-            done += len(part) * outcome
+            done += len(part) if outcome == "cached" else 0
     return Ration(done, ration.minutes + (time.monotonic() - began) / 60, limit)
 
 
-def _cached(part: Rows, job: Job, student: Loaded, args: Any, deadline: float, bar: Any) -> bool | None:
-    """Whether all of it was cached in time, or None where the cache is of no use."""
+def _run_teacher(part: Rows, job: Job, student: Loaded, args: Any, deadline: float, bar: Any) -> Outcome:
     trainer, end = stages.make_trainer(job, part, student, job.teacher, args, ""), bar.n + len(part)
     loader, args.disable_tqdm = trainer.get_train_dataloader(), True
     is_useful = partial(can_prefill, trainer.teachers.caches, loader)
     if trainer.loss_plan.weights().keys() == {"hard"} or not is_useful():
-        return None
+        return "no cache"
     for batch in in_large_batches(loader.dataset, loader.collate_fn, args):
         if time.monotonic() > deadline:
-            return False
+            return "too late"
         trainer.teacher_outputs(batch).fetch()
         if not is_useful():  # the disk is full
-            return None
+            return "no cache"
         bar.update(min(len(batch["input_ids"]), end - bar.n))  # a row may make several
-    return True
+    return "cached"

@@ -192,7 +192,10 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
                 validation_texts=validation,
             )
         comparison = Comparison(
-            {role: (each, stored_record(str(sources[role]))) for role, each in models.items()},
+            {
+                role: (each, record if role == "student" else stored_record(str(sources[role])))
+                for role, each in models.items()
+            },
             served,
             classes.names,
             splits["test"],

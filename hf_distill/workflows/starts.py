@@ -1,13 +1,11 @@
 """A run's student before its training, and the training arguments that depend on it."""
 
-import statistics
 from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import set_seed
 
 from hf_distill.classes import label_maps
-from hf_distill.exchanges import Exchange
 from hf_distill.features.layer_map import layer_pairs
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.students.adapters import with_lora
@@ -84,12 +82,10 @@ def texts_of(job: Job) -> Any:
 
 
 def _training_rows(run: Run, job: Job, student: Loaded) -> int:
-    """About as many as the trainer will make. A language model's long text makes several."""
-    if not job.task.generates:
-        return len(job.lessons)
-    feeder = student.predictor([], run.args.max_length).decoder.feeder
-    counts = [len(feeder.lines(Exchange(*each))) or 1 for each in job.lessons.glimpse().inputs()]
-    return round(len(job.lessons) * statistics.mean(counts))
+    """About as many as the trainer will make."""
+    sample, decoder = job.lessons.glimpse(), student.predictor(job.classes.names, run.args.max_length).decoder
+    made = job.task.count_encoded(sample.inputs(), sample.gold(), decoder, student.processor)
+    return round(len(job.lessons) * made / len(sample))
 
 
 def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:

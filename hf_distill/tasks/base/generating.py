@@ -175,6 +175,9 @@ class Generating(Task):
         """The trainer tokenizes them, since its teacher may have to complete them first."""
         return {EXCHANGE: inputs, "length": [len(each[0]) + len(each[1]) for each in inputs]}
 
+    def count_encoded(self, inputs: list[Any], gold: list[Any], decoder: Any, processor: Any) -> int:
+        return sum(len(decoder.feeder.lines(Exchange(*each))) or 1 for each in inputs)
+
     def suits_example(self, example: Example) -> bool:
         return not isinstance(label_of(example), int | float)
 

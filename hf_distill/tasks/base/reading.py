@@ -92,6 +92,10 @@ class Read(Modelled):
         labels = [self.training_label(label, decoder.labels) for label in gold]
         return {**texts, **encoded, "length": list(map(len, encoded["input_ids"])), "labels": labels}
 
+    def count_encoded(self, inputs: list[Any], gold: list[Any], decoder: Decoder, processor: Any) -> int:
+        """The rows that the trainer gets from these. A long input may make several."""
+        return len(next(iter(self.encode(inputs, gold, decoder, processor).values())))
+
     def training_label(self, label: Any, classes: Sequence[str]) -> Any:
         raise NotImplementedError
 
