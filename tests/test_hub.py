@@ -195,7 +195,8 @@ def test_a_pushed_student_is_reported_on_and_exported_as_its_folder_is(hub, caps
     assert (again["max_length"], again["thresholds"]) == (9, record["thresholds"])
 
 
-def test_a_report_gives_the_student_the_thresholds_of_its_export():
+@pytest.mark.parametrize("data", ["data", "data/test.jsonl"])
+def test_a_report_gives_the_student_the_thresholds_of_its_export_and_the_teacher_its_own(data):
     teacher = every_task.saved_teacher("multi-label")
     student = export_onnx(every_task.saved_teacher("multi-label", "student"))
     record = read_manifest(student)
@@ -204,7 +205,8 @@ def test_a_report_gives_the_student_the_thresholds_of_its_export():
     Path("data").mkdir()
     for seed, name in enumerate(("validation", "test")):
         every_task.write("multi-label", path=f"data/{name}.jsonl", seed=seed)
-    main(["report", "--teacher", str(teacher), "--student", str(student), "--data", "data", "--output_dir", "out"])
+    main(["report", "--teacher", str(teacher), "--student", str(student), "--data", data, "--output_dir", "out"])
+    assert ("tuned on the test rows" in Path("out/report.json").read_text()) == (data != "data")
     scores = {
         each["key"]: each["metrics"]["micro_f1"] for each in json.loads(Path("out/report.json").read_text())["models"]
     }

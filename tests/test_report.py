@@ -15,8 +15,8 @@ from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_distill import GateError, Predictor, distill
 from hf_distill.cli import main
-from hf_distill.report.diagnosis import poor_calibration
-from tests import tiny
+from hf_distill.report.diagnosis import overfitted_teacher, poor_calibration, weak_teacher
+from tests import every_task, tiny
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
 TEST = tiny.reviews(200, seed=21)
@@ -98,6 +98,34 @@ def test_a_teacher_that_memorised_noise_is_weak_and_overfitted(exported):
     teacher = tiny.save(tiny.learn(tiny.model(width=32, spread=0.05), noise), "teacher")
     report(teacher, exported, write_splits("data", train=noise, test=TEST))
     assert findings("out") >= {"Weak teacher", "Overfitted teacher"}
+
+
+def figures(accuracy, rows_by_class, **training_rows):
+    models = [{"key": "teacher", "metrics": {"accuracy": accuracy}}]
+    test = {"classes": [{"rows": rows} for rows in rows_by_class], "scored_rows": sum(rows_by_class)}
+    return {"measure": "accuracy", "models": models, "differences": [], "training_rows": training_rows, **test}
+
+
+def test_a_teacher_is_not_blamed_for_a_test_file_of_one_class_or_for_three_lucky_rows():
+    assert weak_teacher(figures(0.995, [200])) is None
+    assert overfitted_teacher(figures(0.85, [100, 100], teacher_accuracy=1, labelled=3)) is None
+    assert overfitted_teacher(figures(0.85, [100, 100], teacher_accuracy=1, labelled=300))
+
+
+def test_a_reranker_is_not_called_overfitted_for_having_fewer_candidates_in_training():
+    Path("data").mkdir()
+    for seed, name in enumerate(("train", "test")):
+        texts = [text for text, _ in tiny.reviews(120, seed)]
+        tiny.write_csv(f"data/{name}.csv", zip(texts[::2], texts[1::2]), header=("query", "positive"))
+    teacher, student = every_task.saved_teacher("reranking"), tiny.save(every_task.model("reranking"), "student")
+    assert report(teacher, student, "data", "--task", "reranking")["training_rows"]["teacher_accuracy"] is None
+
+
+def test_masked_language_models_of_other_tokens_are_not_compared():
+    backwards = tiny.tokenizer((*tiny.VOCABULARY[:5], *tiny.VOCABULARY[:4:-1]))
+    student = tiny.save(every_task.model("masked-lm"), "student", backwards)
+    with pytest.raises(SystemExit, match="cannot fill the same masks"):
+        report(every_task.saved_teacher("masked-lm"), student, every_task.write("masked-lm"))
 
 
 def test_a_timid_teacher_is_blamed_and_its_student_is_not():

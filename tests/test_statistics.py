@@ -68,3 +68,11 @@ def test_a_typo_is_one_small_edit_in_any_script(text):
 def test_case_and_truncation():
     assert perturb.perturbed(["Nice one", "NBA总决赛", "总决赛"], "case") == ["NICE ONE", "nba总决赛", "总决赛"]
     assert perturb.perturbed([("一二三四五六七八九十", "a")], "truncation") == [("一二三四五六七", "a")]
+
+
+@pytest.mark.parametrize(("rows", "outcome"), [(3, "no clear difference"), (20, "loss")])
+def test_a_few_rows_that_lean_one_way_are_no_loss(rows, outcome):
+    def mean(tallies, weights):
+        return {"score": np.average(tallies[:, 0], weights=weights)}
+
+    assert paired_differences(mean, np.zeros((rows, 1)), np.ones((rows, 1)))[0]["outcome"] == outcome

@@ -1,6 +1,7 @@
 """What went wrong, read from the report's own figures, and the setting to try."""
 
 import math
+import statistics
 from collections.abc import Callable
 
 from hf_distill.report.verdict import Report, agreeing, difference, has_teacher, in_points, model
@@ -15,7 +16,7 @@ def weak_teacher(report: Report) -> Finding:
     accuracy = model(report, "teacher")["metrics"].get("accuracy")
     commonest = max((each["rows"] for each in report["classes"]), default=0) / report["scored_rows"]
     advice = "Fine-tune it longer (--teacher_epochs, --teacher_learning_rate), or choose another --teacher."
-    if accuracy is not None and commonest and accuracy - commonest < (1 - commonest) / 4:
+    if accuracy is not None and 0 < commonest < 1 and accuracy - commonest < (1 - commonest) / 4:
         return (
             f"The teacher gets {accuracy:.1%} right, and always naming the commonest class gets {commonest:.1%}.",
             advice,
@@ -33,7 +34,10 @@ def overfitted_teacher(report: Report) -> Finding:
     seen, unseen = (
         max(0, each) for each in (fit["teacher_accuracy"], model(report, "teacher")["metrics"][report["measure"]])
     )
-    noise = 2 * math.sqrt(seen * (1 - seen) / fit["labelled"] + unseen * (1 - unseen) / report["scored_rows"])
+    # Pooled, since a few labelled rows that are all right would seem to have no noise.
+    sizes = fit["labelled"], report["scored_rows"]
+    pooled = statistics.fmean((seen, unseen), sizes)
+    noise = 2 * math.sqrt(pooled * (1 - pooled) * sum(1 / size for size in sizes))
     if seen - unseen <= max(0.10, noise):
         return None
     return (

@@ -220,10 +220,15 @@ class Evidence:
         answers = self._ask(inputs, gold, keys=("teacher", "student"))
         is_comparable = sample.labelled.any() or not self.task.main_metric_counts_tokens
         teacher = answers["teacher"].values if "teacher" in answers and is_comparable else None
+        scores = (
+            self.task.score(teacher, gold, self.classes)
+            if teacher and self.task.are_as_hard(inputs, self.inputs)
+            else {}
+        )
         return {
             "sampled": len(inputs),
             "labelled": sum(label is not None for label in gold),
-            "teacher_accuracy": teacher and self.task.score(teacher, gold, self.classes).get(self.task.main_metric),
+            "teacher_accuracy": scores.get(self.task.main_metric),
             "student_agreement": teacher and self._agreement(answers["student"].values, teacher),
             "in_test": round(repeated_share * len(self.test)),
         }

@@ -9,6 +9,8 @@ from hf_distill.results import ERRORS
 from hf_distill.serving.decoders.base import Array
 
 RESAMPLES = 1000
+FEWEST_ROWS = 20
+"""For a gain or a loss without imagined wins. Fewer can all lean one way by chance."""
 CALIBRATION_BINS = 15
 
 type Scorer = Callable[[Array, Array], Mapping[str, float]]
@@ -37,11 +39,11 @@ def paired_differences(
 
     random = np.random.default_rng(0)
     draws = [differences(random.multinomial(len(model), chances / chances.sum())) for _ in range(RESAMPLES)]
-    results = []
+    results, is_enough = [], right_and_wrong is not None or len(model) >= FEWEST_ROWS
     for name, difference in differences(observed).items():
         low, high = np.percentile([draw[name] for draw in draws], [2.5, 97.5]).tolist()
         above, below = ("loss", "gain") if name in ERRORS else ("gain", "loss")
-        outcome = above if low > 0 else below if high < 0 else "no clear difference"
+        outcome = (above if low > 0 else below) if is_enough and (low > 0 or high < 0) else "no clear difference"
         results.append({"metric": name, "difference": difference, "low": low, "high": high, "outcome": outcome})
     return results
 

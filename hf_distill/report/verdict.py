@@ -9,6 +9,9 @@ from hf_distill.tasks import task_named
 
 type Report = Mapping[str, Any]
 
+ACROSS_TOKENIZERS = "bits_per_byte"
+"""The one score of a causal LM that compares with a teacher's of other tokens."""
+
 
 def model(report: Report, key: str) -> Report:
     return next(each for each in report["models"] if each["key"] == key)
@@ -40,6 +43,9 @@ def verdict(report: Report) -> str:
             f"{costs}, and scores {100 * int8['metrics'][report['measure']]:.2f} in {measure_name(report['measure'])}."
         )
     change, measure = difference(report, "int8", "teacher"), report["measure"]
+    if change is None and ACROSS_TOKENIZERS in int8["metrics"]:
+        ours, theirs = (each["metrics"][ACROSS_TOKENIZERS] for each in (int8, reference))
+        return f"{costs}, and needs {ours:.3f} bits per byte of the test rows, against its {theirs:.3f}."
     if measure == "agreement" or change is None:
         return f"{costs}, and {agreeing(report, int8['metrics']['agreement'], 'it', 'the test rows')}."
     outcome = {"gain": "and gains", "loss": "and loses", "no clear difference": "with no clear difference in"}

@@ -1,5 +1,6 @@
 """Ordering a query's candidates. An input is the query and then those; a gold label has the relevance of each."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -99,6 +100,10 @@ class Reranking(Grouped, Task):
         pairs = [(query, candidate) for query, each in zip(queries, candidates) for candidate in each]
         encoded = processor(pairs, truncation=True, max_length=decoder.settings["max_length"])
         return {"text": queries, "text_pair": candidates, "labels": labels} | regrouped(encoded, list(map(len, labels)))
+
+    def are_as_hard(self, inputs: Sequence[Any], others: Sequence[Any]) -> bool:
+        """Training queries often have fewer candidates, as they do when those are mined."""
+        return math.isclose(*(np.mean(list(map(len, each))) for each in (inputs, others)), rel_tol=0.1)
 
     def suits_example(self, example: Example) -> bool:
         return is_group(example) and not isinstance(label_of(example), float | int)

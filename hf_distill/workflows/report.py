@@ -19,7 +19,7 @@ from hf_distill.hardware import best_device, training_threads, tuned_process
 from hf_distill.hub.fetch import stored_folder, stored_record
 from hf_distill.models import trusting_remote_code
 from hf_distill.report import verdict
-from hf_distill.report.contenders import as_served, in_pytorch
+from hf_distill.report.contenders import Contender, as_served, in_pytorch
 from hf_distill.report.diagnosis import diagnose
 from hf_distill.report.evidence import Evidence
 from hf_distill.report.files import for_terminal, weighted_terms, write_report
@@ -39,6 +39,10 @@ from hf_distill.workflows.reading import read_data, read_inputs
 from hf_distill.workflows.settings import JobSettings, ReportSettings
 
 BY_TOKENS = "Scores that count tokens, such as perplexity, do not compare across two tokenizers."
+TUNED_ON_TEST = (
+    "The student has tuned thresholds and there are no labelled validation rows, so the other models' were tuned on "
+    "the test rows. That favours them: take the student's loss as an upper bound, or add a validation split."
+)
 HALF_LEFT_OUT = "A budget chose this student by half of the test rows, so only the other half is scored."
 
 
@@ -86,11 +90,7 @@ def make_report(
     ]
     task = student.task
     # The student keeps its export's thresholds. The others get tuned ones only if those are tuned too.
-    if comparison.validation is not None and served.keys() & predictors["student"].decoder.tuned:
-        examples = Examples.sampled(comparison.validation)
-        for each in contenders[:-1]:
-            with each.on_device():
-                each.judge.calibrate_on(examples.inputs, examples.gold)
+    tuned_on_test = predictors["student"].decoder.is_tuned and _tune(contenders[:-1], comparison)
     contenders.append(as_served(comparison.served, task, classes, contenders[-1].parameters))
     if task.is_one_class_for_a_text and (train := comparison.train) is not None and train.labelled.any():
         rival = ngram_rival(predictors["student"], classes, train, comparison.validation, comparison.scratch / "rival")
@@ -102,12 +102,20 @@ def make_report(
         predictors["student"], comparison.train, comparison.repeated_share, comparison.unfamiliar, comparison.metric
     )
     report |= {"loss": comparison.loss, "search": comparison.search}
+    other_tokens = count_other_tokens({key: each for key, (each, _) in comparison.models.items()})
+    if other_tokens and task.main_metric_counts_tokens:
+        report["differences"] = [
+            each
+            for each in report["differences"]
+            if "teacher" not in (each["model"], each["reference"]) or each["metric"] == verdict.ACROSS_TOKENIZERS
+        ]
     report = {
         "verdict": verdict.verdict(report),
         "notes": [
             *verdict.notes(report, comparison.teacher_may_know_test),
             *comparison.notes,
-            *[BY_TOKENS] * count_other_tokens({key: each for key, (each, _) in comparison.models.items()}),
+            *[TUNED_ON_TEST] * tuned_on_test,
+            *[BY_TOKENS] * other_tokens,
             *float_notes(comparison.served),
         ],
         "findings": diagnose(report),
@@ -117,6 +125,19 @@ def make_report(
     write_report(report, folder.root)
     say(f"{for_terminal(report)}\nThe report is {folder.page}.")
     return report
+
+
+def _tune(contenders: Sequence[Contender], comparison: Comparison) -> bool:
+    """Returns whether any was tuned on the test rows. Left untuned, a teacher would let a weak student pass a gate."""
+    validation = comparison.validation
+    rows = validation if validation is not None and validation.labelled.any() else comparison.test
+    if on_test := rows is comparison.test:
+        contenders = [each for each in contenders if not each.judge.model.decoder.is_tuned]
+    examples = Examples.sampled(rows)
+    for each in contenders:
+        with each.on_device():
+            each.judge.calibrate_on(examples.inputs, examples.gold)
+    return on_test and any(each.judge.model.decoder.is_tuned for each in contenders)
 
 
 def enforce_gates(report: Mapping[str, Any], folder: RunFolder) -> None:
@@ -153,6 +174,11 @@ def report_on(settings: ReportSettings) -> dict[str, Any]:
         if untrained := [role for role, each in models.items() if not each.trained]:
             raise DistillError(
                 f"The {untrained[0]} has no trained head, so its answers are random. Use a fine-tuned one."
+            )
+        if count_other_tokens(models) and not task.generates:
+            raise DistillError(
+                "The student has other tokens than the teacher, so the two cannot fill the same masks. "
+                "Compare models that share a tokenizer."
             )
         pairs = corpus.splits["test"].pairs
         if DECODERS[task.name].minds_pairs and record.get("data", {}).get("pairs", pairs) != pairs:

@@ -47,6 +47,10 @@ class Decoder(ABC):
     def make_feeder(self, tokenizer: str | None) -> Any:
         return Tokens(str(tokenizer), self.settings, whole=self.in_windows)
 
+    @property
+    def is_tuned(self) -> bool:
+        return any(name in self.settings for name in self.tuned)
+
     def keep_tuning(self, earlier: Mapping[str, Any]) -> None:
         """Take over what was chosen for an earlier export of the same weights."""
         self.settings |= {name: earlier[name] for name in self.tuned if name in earlier}

@@ -52,6 +52,10 @@ class Judged(Modelled):
         """The gold label that a soft label stands in for."""
         return int(probabilities.argmax())
 
+    def are_as_hard(self, inputs: Sequence[Any], others: Sequence[Any]) -> bool:
+        """Whether chance alone would score the same on both."""
+        return True
+
     def as_gold(self, answer: Any) -> Any:
         return answer
 
