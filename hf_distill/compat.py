@@ -49,6 +49,10 @@ def expanded_mask(mask: torch.Tensor, model_type: str) -> torch.Tensor:
     return mask if model_type == "distilbert" else mask[:, None, :]  # version 4's DistilBERT has no such form
 
 
+def rope_settings(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters" if TRANSFORMERS_5 else "rope_scaling", None) or {}
+
+
 def cache_keyword(model: Any) -> str:
     """The name under which a model takes its key-value cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

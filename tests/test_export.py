@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BartConfig
 
 from hf_distill import DistillError, Predictor, export_onnx
 from hf_distill.compat import TRANSFORMERS_5
@@ -17,6 +18,8 @@ from hf_distill.deploy.precision import float_notes
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.serving.samples import SAMPLE_TEXTS
 from tests import every_task, tiny
+
+BART_SIZES = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
 
 TEXTS = [text for text, _ in tiny.reviews(5, seed=3)]
 PAIRS = list(zip(TEXTS, TEXTS[::-1]))
@@ -198,3 +201,48 @@ def test_a_folder_without_a_head_or_a_tokenizer_is_refused():
     tiny.model().save_pretrained("bare")
     with pytest.raises(DistillError, match="no fast tokenizer"):
         export_onnx("bare")
+
+
+def test_weights_in_a_file_apart_are_as_readable_as_the_graph_and_load_through_the_links_of_a_cache(monkeypatch):
+    monkeypatch.setattr(graph, "SINGLE_FILE_BYTES", 0)
+    folder = export_onnx(tiny.save(tiny.model(), "model"))
+    files = list(folder.glob("onnx/model*"))
+    assert (len(files), len({each.stat().st_mode for each in files})) == (4, 1)
+    expected = Predictor.from_pretrained(folder).outputs(["the film"])
+    for number, file in enumerate(files):
+        Path(f"blobs/{number}").mkdir(parents=True)
+        file.symlink_to(file.rename(Path(f"blobs/{number}/content").absolute()))
+    np.testing.assert_array_equal(Predictor.from_pretrained(folder).outputs(["the film"]), expected)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_an_export_leaves_another_programs_file_alone(name):
+    Path(name).write_text('{"port": 80}')
+    with pytest.raises(DistillError, match=f"holds a {name}"):
+        export_onnx(tiny.save(tiny.model(), "model"), ".", overwrite=True)
+    assert Path(name).read_text() == '{"port": 80}'
+
+
+def test_thresholds_come_from_shuffled_pandas_columns_and_outlast_an_export_of_the_same_model():
+    model, rows = every_task.saved_teacher("multi-label"), pd.DataFrame(every_task.rows("multi-label", 60))
+    rows = rows.sample(40, random_state=0)
+
+    def thresholds(source=model, **validation):
+        return read_manifest(export_onnx(source, "out", overwrite=True, **validation))["serving"].get("thresholds")
+
+    tuned = thresholds(validation_texts=rows["text"], validation_labels=rows["labels"])
+    assert thresholds() == tuned
+    assert thresholds(tiny.save(every_task.model("multi-label"), "other")) is None
+    assert thresholds(validation_texts=list(rows["text"]), validation_labels=list(rows["labels"])) == tuned is not None
+
+
+def test_a_text_that_spells_barts_end_token_leaves_its_neighbours_answer_alone():
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in BART_SIZES.items()}
+    tokens = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "decoder_start_token_id": 3}
+    config = BartConfig(
+        vocab_size=len(tiny.VOCABULARY), d_model=16, max_position_embeddings=64, init_std=0.3, **sizes, **tokens
+    )
+    folder = tiny.save(AutoModelForSequenceClassification.from_config(config), "bart", tiny.tokenizer(kind="Bart"))
+    texts = ["the film was very great and it", "a [SEP] b [SEP] dull", "a [SEP] b", "it was dull"]
+    served = Predictor.from_pretrained(export_onnx(folder), quantized=False).outputs(texts)
+    np.testing.assert_allclose(served, np.vstack([torch_logits(folder, [text]) for text in texts]), atol=1e-3)

@@ -7,6 +7,7 @@ from pathlib import Path
 import datasets
 import pytest
 import sacrebleu
+import transformers
 import yaml
 from transformers import AutoModelForCausalLM
 
@@ -160,7 +161,26 @@ def test_accuracy_on_other_tokens_is_no_gate_and_a_report_says_so():
     with pytest.raises(DistillError, match="other tokens than the teacher"):
         distill(teacher, None, written("more.jsonl", writers.pairs(60)), "run", max_drop=1, small_models=[student])
     main([*command, "--threads", "1"])
-    assert "do not compare across two tokenizers" in Path("out/report.json").read_text()
+    report = json.loads(Path("out/report.json").read_text())
+    assert "do not compare across two tokenizers" in str(report["notes"])
+    assert "bits per byte" in report["verdict"]
+    assert {each["metric"] for each in report["differences"] if each["reference"] == "teacher"} == {"bits_per_byte"}
+
+
+def test_a_context_ends_where_longrope_would_change_the_cached_keys():
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    sizes = {
+        "hidden_size": 16,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+        "intermediate_size": 16,
+        "vocab_size": 300,
+    }
+    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 24}
+    network = transformers.Phi3ForCausalLM(
+        transformers.Phi3Config(rope_scaling=rope, pad_token_id=0, eos_token_id=1, **sizes, **lengths)
+    )
+    assert TASKS["causal-lm"].serving_settings(network, writers.tokenizer(), None)["context"] == 24
 
 
 def test_training_prompts_alone_give_validation_rows_to_score_and_no_figure_of_fit():

@@ -270,3 +270,12 @@ def test_a_runs_folder_leads_to_its_student(words, exported):
     shutil.copytree(exported, "out/student")
     with pytest.raises(SystemExit, match="Its student is out/student"):
         main(words)
+
+
+def test_predict_prints_a_binary_key_and_half_a_character(exported, capsys):
+    pd.DataFrame({"text": ["a great film"], "key": [b"\x00\xff"]}).to_parquet("keyed.parquet")
+    Path("cut.jsonl").write_text('{"text": "a great film", "user": "\\ud83d"}\n')
+    for file in ("keyed.parquet", "cut.jsonl"):
+        main(["predict", str(exported), "--data", file])
+    keyed, cut = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (keyed["key"], cut["user"]) == ("00ff", "\ud83d")

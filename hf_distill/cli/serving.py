@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hf_distill.atomic import KEEP_HALF_CHARACTERS
 from hf_distill.cli.parsers import first_texts, positive, read_texts, serving_parser
 from hf_distill.data.readers import READERS
 from hf_distill.data.table import Table, read_lines
@@ -61,7 +62,7 @@ def predict(argv: Sequence[str]) -> None:
         write_rows(flags.output, [*table.columns, *added], rows)
         return
     for row in rows:
-        sys.stdout.buffer.write(json_line(row).encode())
+        sys.stdout.buffer.write(json_line(row).encode(errors=KEEP_HALF_CHARACTERS))
         if interactive:
             sys.stdout.flush()
     sys.stdout.flush()

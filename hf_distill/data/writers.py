@@ -14,6 +14,8 @@ from hf_distill.data.table import Row
 from hf_distill.errors import DistillError
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+LONGEST_BINARY_KEY = 64
+"""In bytes: an id or a hash, which a later join needs."""
 FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠]")
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
 
@@ -46,6 +48,8 @@ def json_line(row: Row) -> str:
 
 def _writable(value: Any) -> Any:
     """An image that its row holds is written as its name."""
+    if isinstance(value, bytes) and len(value) <= LONGEST_BINARY_KEY:
+        return value.hex()
     if is_file(value):
         return value.get("path") if isinstance(value, dict) else None
     return None if isinstance(value, float) and not math.isfinite(value) else value

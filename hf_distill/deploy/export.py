@@ -22,7 +22,7 @@ from hf_distill.hub.card import write_card
 from hf_distill.hub.fetch import stored_folder, stored_record
 from hf_distill.inference import TorchPredictor
 from hf_distill.languages import set_languages
-from hf_distill.models import WEIGHT_FILES, trusting_remote_code, with_saved_weights
+from hf_distill.models import WEIGHT_FILES, fingerprint, trusting_remote_code, with_saved_weights
 from hf_distill.serving.manifest import (
     EXPORTED_FILES,
     FP32_FILE,
@@ -79,11 +79,18 @@ def export_onnx(
     elsewhere = folder.resolve() != Path(model).resolve()
     if elsewhere and any(any(folder.glob(pattern)) for pattern in ANY_WEIGHTS):
         raise DistillError(f"{folder} holds another model's weights. Export to a folder of its own.")
+    if elsewhere and module is None and (foreign := _foreign_files(folder)):
+        raise DistillError(
+            f"{folder} holds a {foreign[0]} that the export would replace. Export to a folder of its own."
+        )
 
     with quiet_libraries(), trusting_remote_code(trust_remote_code):
         source = _load(model, task, module, max_length, languages)
         if is_exported(Path(model)):
             source.decoder.keep_tuning(read_manifest(Path(model))["serving"])
+        origin = {"source": fingerprint(source.model)} if elsewhere else {}
+        if origin and origin.items() <= (earlier := read_manifest(folder).get("serving", {})).items():
+            source.decoder.keep_tuning(earlier)
         pristine = copy.deepcopy(source.processor)  # one that has been used saves its last truncation
         manifest, definition = read_manifest(folder), source.task.definition(pristine)
         write_graphs: Any = generation.write_graphs if source.task.generates else convert.write_graphs
@@ -92,7 +99,7 @@ def export_onnx(
         with TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
             staging = Path(temporary)
             record = write_graphs(source, validation, staging)
-            serving = source.decoder.settings | record
+            serving = source.decoder.settings | record | origin
             if definition is not None:
                 (staging / TOKENIZER_FILE).write_text(definition, encoding="utf-8")
                 serving["tokenizer"] = TOKENIZER_FILE
@@ -198,6 +205,14 @@ def _load(
     return TorchPredictor(
         task, model, processor, task.decoder(model, processor, max_length or recorded_length(record), **known)
     )
+
+
+def _foreign_files(folder: Path) -> list[str]:
+    """Files with the names of a model's, which a model's config does not show to be one."""
+    config = folder / "config.json"
+    if config.is_file() and b'"model_type"' in config.read_bytes():
+        return []
+    return [name for name in (config.name, "tokenizer.json", "tokenizer_config.json") if (folder / name).exists()]
 
 
 def _move_export(staging: Path, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """What holds for an ONNX file whichever exporter made it."""
 
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,8 @@ def publish_graph(source: Path, target: Path) -> None:
     model.ClearField("metadata_props")
     large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > SINGLE_FILE_BYTES
     onnx.save(model, target, save_as_external_data=large, location=target.name + WEIGHTS_SUFFIX)
+    if large:  # onnx makes it for its owner alone
+        shutil.copymode(target, f"{target}{WEIGHTS_SUFFIX}")
 
 
 def _strip(graph: onnx.GraphProto | onnx.FunctionProto) -> None:

@@ -104,6 +104,7 @@ def read_validation(
             raise DistillError(f"validation_labels holds {name!r}. Use the classes {listed(decoder.labels)}.")
         return decoder.labels.index(name)
 
+    given, labels = list(given), list(labels)  # a pandas column would be read by its index
     chosen = np.random.default_rng(0).permutation(len(given))[:ROWS_SCORED].tolist()
     rows = [{"text": decoder.accept(given[row]), "label": labels[row]} for row in chosen]
     table = Table("validation_labels", ["text", "label"], iter(rows), {"label": decoder.labels})

@@ -1,6 +1,6 @@
 """Cutting texts into batches that hold little padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 PADDING_SHARE, PADDING_TOKENS = 0.05, 32
 """The padding that a batch may hold. Below this, one more call would cost more than the padding does."""
@@ -21,3 +21,11 @@ def length_batches(lengths: Sequence[int], most_rows: int, most_tokens: int, pad
         batches[-1].append(index)
         real += length
     return batches
+
+
+def parted(batch: Sequence[int], kind: Callable[[int], Hashable]) -> list[list[int]]:
+    """A batch for each kind of row, in the same order."""
+    parts: dict[Hashable, list[int]] = {}
+    for index in batch:
+        parts.setdefault(kind(index), []).append(index)
+    return list(parts.values())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_distill.errors import DistillError
-from hf_distill.serving.batching import length_batches
+from hf_distill.serving.batching import length_batches, parted
 from hf_distill.serving.decoders.base import Array, Decoder, Run
 from hf_distill.serving.providers import CPU
 from hf_distill.serving.runner import Runner
@@ -48,6 +48,8 @@ class Model(ABC):
             return list(self.decoder.by_row(self.run([rows], feeder.feed, sizes)[0], rows))
         pads = not self.decoder.settings.get("minds_padding")
         batches = length_batches(sizes, batch_size, self.tokens_in_a_batch, pads)
+        if (end := self.decoder.settings.get("pooled_token_id")) is not None:
+            batches = [part for batch in batches for part in parted(batch, lambda index: rows[index].ids.count(end))]
         results: list[Any] = [None] * len(rows)
         ran = self.run(batches, lambda batch: feeder.feed([rows[index] for index in batch]), sizes)
         for batch, outputs in zip(batches, ran):

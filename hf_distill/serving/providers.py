@@ -6,9 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from hf_distill.errors import DistillError, first_line, listed
+from hf_distill.serving.manifest import WEIGHTS_SUFFIX
 
 CPU = "CPUExecutionProvider"
 ERRORS_ONLY = 3
@@ -38,6 +40,10 @@ def open_session(path: Path, provider: str, threads: int | None, profile: Path |
     providers: list[Any] = [provider, "CUDAExecutionProvider"] if provider.startswith("Tensorrt") else [provider]
     if provider.startswith("OpenVINO") and threads:
         providers = [(provider, {"num_of_threads": str(threads)})]
+    # The Hub's cache links a graph and its weights to two folders, and ONNX Runtime follows no link out of the first.
+    if (weights := path.with_name(path.name + WEIGHTS_SUFFIX)).is_symlink():
+        mapped = np.memmap(weights, mode="r")
+        options.add_external_initializers_from_files_in_memory([weights.name], [mapped], [len(mapped)])
     try:
         return onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors share no other base class

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_distill.calling import call, input_names, length_limit
+from hf_distill.compat import rope_settings
 from hf_distill.data.columns import holds, matching_column
 from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
@@ -77,7 +78,8 @@ class Generating(Task):
         stops = [processor.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         # The exported graph has one mask for all layers, so it ends where a sliding window would start to move.
         slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        context = length_limit(model, processor, getattr(config, "sliding_window", None) if slides else None)
+        window = getattr(config, "sliding_window", None) if slides else None
+        context = length_limit(model, processor, min(filter(None, [window, _rescaled_at(config)]), default=None))
         settings: dict[str, Any] = super().serving_settings(model, processor, max_length) | {
             "max_length": min(context, max_length or self.usual_length or context),
             "context": context,
@@ -261,6 +263,15 @@ class Generating(Task):
 
 def _is_prose(cell: Any) -> bool:
     return isinstance(cell, str) and (cell.count(" ") > 1 or not cell.isascii()) and not is_cell(cell)
+
+
+def _rescaled_at(config: Any) -> int | None:
+    """Where LongRoPE changes its frequencies, which makes every cached key stale."""
+    rope = rope_settings(config)
+    if rope.get("rope_type", rope.get("type")) != "longrope":
+        return None
+    name = "original_max_position_embeddings"
+    return rope.get(name) or getattr(config, name, None)
 
 
 def _end_of_turn(settings: Mapping[str, Any], tokenizer: Any) -> list[int]:

@@ -101,7 +101,10 @@ class Modelled(ABC):
         raise DistillError(f"The task {self.name} reads no images. Drop image_size and teacher_image_size.")
 
     def serving_settings(self, model: Any, processor: Any, max_length: int | None) -> dict[str, Any]:
+        # BART's and T5's heads find a row's last end token by dividing the batch's among its rows.
+        pools = not self.generates and getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         return {
+            **({"pooled_token_id": model.config.eos_token_id} if pools else {}),
             "max_length": length_limit(model, processor, max_length or self.usual_length),
             "truncation_side": processor.truncation_side,
             "padding_side": processor.padding_side,
