@@ -243,6 +243,15 @@ def test_a_teacher_with_another_tokenizer_teaches_by_its_text_and_says_so(capsys
     assert "another tokenizer" in Path("student/README.md").read_text()
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=tiny.NEEDS_A_GPU)])
+def test_a_teacher_that_only_writes_leaves_the_device_to_the_student(device, monkeypatch):
+    teacher, moved = writers.teacher(vocab_size=280), []
+    monkeypatch.setattr(teacher, "cpu", lambda: moved.append(teacher.to("cpu")))
+    options = {"teacher_processing_class": writers.tokenizer(280), "max_new_tokens": 2, "use_cpu": device == "cpu"}
+    writers.trained(teacher_model=teacher, **options)
+    assert (len(moved), teacher.device.type) == (1, "cpu")
+
+
 def labelled(architecture="llama", rows=None, flags=(), **options):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows or writers.pairs()))
     teacher = writers.save(writers.teacher(architecture, **options), "teacher")

@@ -33,8 +33,8 @@ class ExchangeEncoder:
     args: Any
     teacher: TorchPredictor | None
     """It completes the prompts that have no completion."""
-    rewrites: bool
-    """Whether it replaces the other completions too."""
+    only_writes: bool
+    """Whether its tokens are others than the student's, so that its logits are of no use."""
     unknown: Mapping[int, str]
     """The student's added tokens that a teacher who reads its rows lacks, by their ids."""
     files: Any = field(default_factory=lambda: tempfile.TemporaryDirectory(prefix="hf_distill_tokens_"))
@@ -72,7 +72,12 @@ class ExchangeEncoder:
         known = [own.get_vocab() for own in others if own is not None]
         added = student[1].get_added_vocab().items()
         unknown = {number: token for token, number in added if any(token not in each for each in known)}
-        return cls(task, decoder, args, teacher, args.teacher_completions or not shared, unknown), shared
+        return cls(task, decoder, args, teacher, not shared, unknown), shared
+
+    @property
+    def rewrites(self) -> bool:
+        """Whether the teacher replaces the completions that the rows have, too."""
+        return bool(self.only_writes or self.args.teacher_completions)
 
     def __call__(self, dataset: Any, training: bool) -> Any:
         """One that is tokenized already is returned as it is."""
@@ -106,6 +111,8 @@ class ExchangeEncoder:
         options |= {"new_fingerprint": name, "cache_file_name": f"{self.files.name}/{name}.arrow"}
         if not len(rows := dataset.with_format(None).map(tokenized, **options)):
             raise DistillError("No row has a token to score. Give texts of two tokens or more, or completions.")
+        if self.teacher and self.only_writes and not getattr(self.teacher.model, "hf_device_map", None):
+            self.teacher.model.cpu()  # the student gets its room
         self._writer = None  # it may hold a copy of the teacher
         return rows
 
