@@ -356,3 +356,23 @@ def test_metrics_equal_those_of_scikit_learn():
 def test_a_cell_keeps_its_first_space_unless_that_is_layout(content, completions):
     Path("a.csv").write_text(content)
     assert [row["completion"] for row in read_table(Path("a.csv"), ReadOptions()).rows] == completions
+
+
+def test_a_table_saved_as_text_is_one_under_a_title_and_with_an_unlabelled_row():
+    Path("a.txt").write_text("Reviews\t\ntext\tlabel\ngreat film\tpos\nunsure\t\n")
+    assert read("a.txt") == [("great film", "pos"), ("unsure", None)]
+    Path("b.txt").write_text("review\tlabel\ngreat film\tpos\nunsure\t\n")
+    with pytest.raises(DistillError, match="looks like a table"):
+        read("b.txt")
+
+
+def test_the_label_that_only_the_test_file_has_beats_a_column_that_both_have():
+    rows = [(text, "web", label) for text, label in tiny.reviews(8)]
+    tiny.write_csv("data/train.csv", [row[:2] for row in rows], header=("text", "source"))
+    tiny.write_csv("data/test.csv", rows, header=("text", "source", "label"))
+    assert read("data", "test") == tiny.reviews(8)
+
+
+def test_a_list_of_one_label_is_that_class():
+    Path("a.jsonl").write_text('{"text": "great", "label": ["pos"]}\n{"text": "unsure", "label": []}\n')
+    assert read("a.jsonl") == [("great", "pos"), ("unsure", None)]

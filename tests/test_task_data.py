@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from hf_distill import DistillError, Predictor, distill, export_onnx
+from hf_distill.data.cells import unpacked
 from hf_distill.data.corpus import Named, in_order
 from hf_distill.data.sources import find_tables
 from hf_distill.data.table import ReadOptions
@@ -323,3 +324,33 @@ def test_a_bad_row_is_refused_with_its_place(task, row, message):
     Path("broken.png").write_bytes(every_task.png(every_task.picture("bad", 0))[:200])
     with pytest.raises(DistillError, match=message):
         read(task, saved([row]))
+
+
+@pytest.mark.parametrize("stray", ["2,333", "-"])
+def test_one_unreadable_score_makes_no_classes_of_the_others(stray):
+    scores = [stray, *(f"{number},25" for number in range(20))]
+    assert (
+        inferred(Head.of(every_task.model("masked-lm")), [{"text": f"text {each}", "label": each} for each in scores])
+        == "regression"
+    )
+
+
+@pytest.mark.parametrize("both", ['{"choices": ["joy", "fear"]}', "joy#fear", str(list(np.array(["joy", "fear"])))])
+def test_several_labels_among_single_ones_as_tools_export_them(both):
+    table = [{"text": f"text {n}", "label": each} for n, each in enumerate(["joy", "fear", both, "C#"])]
+    assert inferred(Head.of(every_task.model("masked-lm")), table) == "multi-label"
+    rows, classes = read("multi-label", saved(table, "a.csv"))
+    assert (classes, rows[2][1]) == (["joy", "fear", "C#"], (0, 1))
+
+
+def test_what_numpy_writes_inside_a_cell_is_read():
+    turns = [{"role": "user", "content": "array(1), {a} {b}"}, {"role": "assistant", "content": "so"}]
+    assert unpacked(str(np.array(turns))) == turns
+    answers = {"text": np.array(["x"], object), "answer_start": np.array([3], np.int32)}
+    assert unpacked(str(answers)) == {"text": ["x"], "answer_start": [3]}
+    assert unpacked(str(list(np.arange(2)))) == [0, 1]
+
+
+def test_a_word_between_tabs_keeps_its_spaces():
+    Path("a.conll").write_text("in\tO\nNew York\tB-LOC\ntoday\tO\n")
+    assert read("token-classification", "a.conll")[0][0][0] == ("in", "New York", "today")

@@ -14,6 +14,10 @@ from hf_distill.limits import check_text
 NO_LABELS = {"-100", "-100.0", "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"}
 """Our own mark, and what a spreadsheet shows where a formula found no label."""
 QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+NUMPY_PARTS = re.compile(
+    rf"(?P<quoted>{QUOTED.pattern})|(?P<gap>(?<=\}})\s+(?=\{{))|\b(np\.\w+|array)(?=\()|,\s*dtype=\w+"
+)
+"""As in `np.int64(1)`, `array([1], dtype=int32)` and `[{...} {...}]`."""
 
 
 def is_blank(value: Any) -> bool:
@@ -64,6 +68,13 @@ def as_number(value: Any) -> float | None:
 
 def unpacked(value: Any) -> Any:
     """A list or a dict, also from the text that JSON, Python or numpy writes for one. All else stays as it is."""
+    match found := _parsed(value):
+        case {"choices": list(choices)} if len(found) == 1:  # Label Studio's several labels
+            return choices
+    return found
+
+
+def _parsed(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if not (isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("[]", "{}")):
@@ -71,6 +82,8 @@ def unpacked(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+        if (in_python := NUMPY_PARTS.sub(_without_numpy, text)) != text:
+            return ast.literal_eval(in_python)
         between = QUOTED.sub("", text[1:-1])
         if "{" in text[:1] + between:
             return ast.literal_eval(text)
@@ -81,11 +94,15 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+def _without_numpy(part: re.Match[str]) -> str:
+    return part["quoted"] or ("," if part["gap"] else "")
+
+
 def is_list(value: Any) -> bool:
     return isinstance(unpacked(value), list)
 
 
 def split_names(cell: str) -> list[str]:
-    """Labels that share a cell, with commas, semicolons or bars between them."""
-    names = re.split("[,;|，；、]", cell.strip().removeprefix("[").removesuffix("]"))
+    """Labels that share a cell, with commas, semicolons, bars or doccano's # between them."""
+    names = re.split(r"[,;|，；、]|\b#\b", cell.strip().removeprefix("[").removesuffix("]"))
     return [name.strip() for name in names if name.strip()]

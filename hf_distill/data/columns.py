@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from hf_distill.data.cells import as_number, has_no_label, is_blank, is_file, is_list, split_names
+from hf_distill.data.cells import as_number, has_no_label, is_blank, is_file, is_list, split_names, unpacked
 from hf_distill.data.table import LABEL_NAMES, TEXT_NAMES, Row, Table, heading
 from hf_distill.errors import DistillError, listed
 
@@ -19,7 +19,8 @@ PAIR_NAMES = (
 )
 IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)|column \d+|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 NUMBERED_LABELS = re.compile(r"(label|class)(id|idx|index)")
-MISSING_NUMBERS = ("na", "nan", "null", "none")
+MISSING_NUMBERS = ("", "na", "nan", "null", "none")
+UNSURE_COMMA = re.compile(r"\s*[-+]?[1-9]\d*,\d{3}\s*")
 NUMBER_OR_DATE = re.compile(r"[-+\d\s.,:/T]*")
 
 
@@ -69,6 +70,10 @@ def find_label(
         return named_column(
             next((each for each in tables if matching_column(each, label)), tables[0]), label, "label_column"
         )
+    if not (first_named(tables[0].columns, (*names, *LABEL_NAMES)) or tables[0].class_names):
+        # Where a later split only adds a `label`, the columns that all share are not the labels.
+        with_label = {*map(plain, tables[0].columns), "label"}
+        tables = sorted(tables, key=lambda each: {*map(plain, each.columns)} != with_label)
     for table in tables:
         others = informative(column for column in table.columns if plain(column) not in map(plain, texts))
         others = [column for column in others if not holds(table, column, is_file)]
@@ -109,13 +114,17 @@ def holds(table: Table, column: str, fits: Callable[[Any], bool]) -> bool:
 
 def holds_several(table: Table, column: str) -> bool:
     """Lists of labels. Names with commas between them count if each also stands alone, as a class may have a comma."""
-    split = [split_names(cell) for cell in cells(table, column) if isinstance(cell, str) and as_number(cell) is None]
+    found = list(map(unpacked, cells(table, column)))
+    split = [split_names(cell) for cell in found if isinstance(cell, str) and as_number(cell) is None]
     alone = {names[0] for names in split if len(names) == 1}
+    split += [list(map(str, cell)) for cell in found if isinstance(cell, list)]
     return holds(table, column, is_list) or any(len(names) > 1 and alone >= {*names} for names in split)
 
 
 def has_fractions(table: Table, column: str) -> bool:
-    numbers = [as_number(cell) for cell in cells(table, column) if plain(str(cell)) not in MISSING_NUMBERS]
+    """A dash, or a comma that could mark thousands, tells nothing here. Its row is refused when it is read."""
+    found = [cell for cell in cells(table, column) if not UNSURE_COMMA.fullmatch(str(cell))]
+    numbers = [as_number(cell) for cell in found if plain(str(cell)) not in MISSING_NUMBERS]
     return None not in numbers and any(number and number % 1 for number in numbers)
 
 

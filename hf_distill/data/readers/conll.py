@@ -27,9 +27,21 @@ def _is_numbered(lines: Sequence[list[str]]) -> bool:
     return all(len(fields) > 2 and fields[0] == str(place) for place, fields in enumerate(lines, first))
 
 
+def _tabs_part_the_fields(path: Path, options: ReadOptions) -> bool:
+    """Then a space is part of a word, as in `New York`. In some files a tab stands before the tag alone."""
+    lines = islice(read_lines(path, options.encoding), ROWS_INSPECTED)
+    spaced = [" " in line for line in map(str.strip, lines) if "\t" in line]
+    return sum(spaced) < len(spaced) / 2
+
+
+def _by_tabs(line: str) -> list[str]:
+    return [field.strip() for field in line.split("\t") if field.strip()] if "\t" in line.strip() else line.split()
+
+
 def _sentences(path: Path, options: ReadOptions, least: int = 2) -> Iterator[Sequence[list[str]]]:
     numbered = enumerate(read_lines(path, options.encoding), 1)
-    lines = ((number, line.split()) for number, line in numbered if not COMMENT.match(line))
+    split = _by_tabs if _tabs_part_the_fields(path, options) else str.split
+    lines = ((number, split(line)) for number, line in numbered if not COMMENT.match(line))
     for in_sentence, group in groupby(lines, lambda line: bool(line[1]) and line[1][0] != "-DOCSTART-"):
         if in_sentence:
             numbers, fields = zip(*group)

@@ -23,9 +23,9 @@ from hf_distill.limits import LINE_CHARACTERS
 
 def read_plain_text(path: Path, options: ReadOptions) -> Table:
     first = [line for line in islice(read_lines(path, options.encoding), ROWS_ABOVE_HEADER) if line.strip()]
-    if first and {*TEXT_NAMES} & {cell.strip().casefold() for cell in first[0].split("\t")} and "\t" in first[0]:
+    if {*TEXT_NAMES} & {cell.strip().casefold() for line in first if "\t" in line for cell in line.split("\t")}:
         return read_delimited(path, options)  # Excel saves a tab-separated table as .txt
-    if len(first) > 1 and all("\t" in line.strip() for line in first):
+    if len(first) > 1 and all("\t" in line.lstrip() for line in first) and any("\t" in line.strip() for line in first):
         raise DistillError(
             f"Each line of {path.name} holds a tab, so it looks like a table, and a .txt file is one text a line. "
             "Save it as .tsv with a header, such as text and label."
