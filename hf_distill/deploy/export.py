@@ -88,11 +88,11 @@ def export_onnx(
         source = _load(model, task, module, max_length, languages)
         if is_exported(Path(model)):
             source.decoder.keep_tuning(read_manifest(Path(model))["serving"])
-        origin = {"source": fingerprint(source.model)} if elsewhere else {}
-        if origin and origin.items() <= (earlier := read_manifest(folder).get("serving", {})).items():
-            source.decoder.keep_tuning(earlier)
         pristine = copy.deepcopy(source.processor)  # one that has been used saves its last truncation
         manifest, definition = read_manifest(folder), source.task.definition(pristine)
+        earlier, origin = manifest.get("serving", {}), {"source": fingerprint(source.model)} if elsewhere else {}
+        if elsewhere and earlier.get("source") == origin["source"]:
+            source.decoder.keep_tuning(earlier)
         write_graphs: Any = generation.write_graphs if source.task.generates else convert.write_graphs
         validation = None if source.task.generates else read_validation(source, validation_texts, validation_labels)
         folder.mkdir(parents=True, exist_ok=True)

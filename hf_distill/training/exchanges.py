@@ -43,8 +43,8 @@ class ExchangeEncoder:
     @classmethod
     def for_models(
         cls, task: Any, student: tuple[Any, Any], teachers: Sequence[tuple[Any, Any]], args: Any
-    ) -> tuple[ExchangeEncoder, bool]:
-        """Each model comes with its tokenizer. The answer also says whether the teachers' logits are of any use."""
+    ) -> ExchangeEncoder:
+        """Each model comes with its tokenizer."""
         if student[0] is None or not task.can_serve(student[1]):
             raise DistillError("A language model needs its fast tokenizer. Pass it as processing_class.")
         sides = [(model, task.load_processor(model) if own is None else own) for model, own in teachers]
@@ -72,7 +72,7 @@ class ExchangeEncoder:
         known = [own.get_vocab() for own in others if own is not None]
         added = student[1].get_added_vocab().items()
         unknown = {number: token for token, number in added if any(token not in each for each in known)}
-        return cls(task, decoder, args, teacher, not shared, unknown), shared
+        return cls(task, decoder, args, teacher, not shared, unknown)
 
     @property
     def rewrites(self) -> bool:

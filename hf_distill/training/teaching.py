@@ -93,8 +93,8 @@ class TeachingTrainer(FittingTrainer):
             processing_class = processing_class or getattr(data_collator, "tokenizer", None)
             processing_class = processing_class or (student and task.load_processor(student))
             sides = list(zip(teachers, processors_of(teachers, teacher_processing_class)))
-            self._encoder, shares_tokens = ExchangeEncoder.for_models(task, (student, processing_class), sides, args)
-            if not shares_tokens:
+            self._encoder = ExchangeEncoder.for_models(task, (student, processing_class), sides, args)
+            if self._encoder.only_writes:
                 self.provenance = {"teachers": [describe_teacher(teachers[0])], "other_tokenizer": True}
                 teachers, teacher_processing_class = [], None
             train_dataset, eval_dataset = self._encoder(train_dataset, True), self._encoder(eval_dataset, False)
