@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_distill import DistillationTrainer, DistillError, Predictor, distill, hardware
 from hf_distill.cli import main
-from hf_distill.workflows import defaults
+from hf_distill.workflows import defaults, stages
 from hf_distill.workflows.preparation import prepared
 from hf_distill.workflows.starts import build_student
 from tests import every_task, tiny
@@ -250,14 +250,18 @@ def test_a_teachers_fine_tuning_suits_its_width_and_its_data(width, classes, row
     assert defaults.teacher_epochs(tiny.arguments(per_device_train_batch_size=32), rows, classes) == epochs
 
 
-def test_a_students_default_epochs_count_the_windows_of_long_texts():
+def test_the_default_epochs_count_the_windows_of_long_texts(monkeypatch):
     rows = every_task.rows("token-classification", 100)
-    Path("long.jsonl").write_text("".join(json.dumps({k: v * 30 for k, v in row.items()}) + "\n" for row in rows))
-    given = {"teacher": tiny.save(every_task.teacher("token-classification"), "teacher"), "data": "long.jsonl"}
+    Path("long.jsonl").write_text("".join(json.dumps({k: v * 40 for k, v in row.items()}) + "\n" for row in rows))
+    given = {"teacher": tiny.save(tiny.teacher().base_model, "teacher"), "data": "long.jsonl"}
     given |= {"output_dir": "run", "student_layers": 1, "max_length": 16, "per_device_train_batch_size": 1}
+    monkeypatch.setattr(stages, "_train", lambda trainer, target: trainer.save_model(target))
     with prepared(given) as (run, job):
+        run.recall(job.contents())
+        stages.fine_tune_teacher(run, job)
         build_student(run, job)
-    assert run.args.num_train_epochs == 3  # one row for each text would make it 6
+    # One row for each text would make them 4 and 6.
+    assert (run.given["teacher_epochs"], run.args.num_train_epochs) == (1, 3)
 
 
 def test_a_replay_with_another_depth_gets_that_depths_defaults_and_keeps_the_users_settings(monkeypatch):

@@ -80,6 +80,12 @@ class Job:
         shuffled = np.random.default_rng(0).permutation(len(self.lessons))
         return shuffled[np.lexsort((~self.lessons.labelled[shuffled], shuffled >= self.first_variant))]
 
+    def count_encoded(self, rows: Rows, model: Loaded, max_length: int | None) -> int:
+        """About as many rows as this model's trainer will make of them. A long text may make several."""
+        sample, decoder = rows.glimpse(), model.predictor(self.classes.names, max_length).decoder
+        made = self.task.count_encoded(sample.inputs(), sample.gold(), decoder, model.processor)
+        return round(len(rows) * made / len(sample))
+
     def teacher_may_know_the_data(self) -> bool:
         """Whether it may have been trained on rows that were held out here."""
         if self.teacher is None or self.teacher.is_plain:

@@ -48,7 +48,8 @@ def build_student(run: Run, job: Job) -> Loaded:
 def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Loaded, dict[str, Any]]:
     """A student from `source`, or else from the teacher, and the defaults of its training."""
     student = replace(source) if source else replace(job.trained_teacher, trained=True)
-    epochs = defaults.student_epochs(run.args, _training_rows(run, job, student), student.is_plain, job.variants)
+    rows = job.count_encoded(job.lessons, student, run.args.max_length)
+    epochs = defaults.student_epochs(run.args, rows, student.is_plain, job.variants)
     chosen: dict[str, Any] = {"num_train_epochs": epochs}
     if student.is_plain:
         chosen["learning_rate"] = student.learning_rate = defaults.LEARNING_RATE_FROM_SCRATCH
@@ -79,13 +80,6 @@ def start(run: Run, job: Job, source: Loaded | None, shape: Shape) -> tuple[Load
 
 def texts_of(job: Job) -> Any:
     return (text for value, _ in job.lessons for text in job.task.columns.passages(value))
-
-
-def _training_rows(run: Run, job: Job, student: Loaded) -> int:
-    """About as many as the trainer will make."""
-    sample, decoder = job.lessons.glimpse(), student.predictor(job.classes.names, run.args.max_length).decoder
-    made = job.task.count_encoded(sample.inputs(), sample.gold(), decoder, student.processor)
-    return round(len(job.lessons) * made / len(sample))
 
 
 def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:
