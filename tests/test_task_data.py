@@ -343,6 +343,23 @@ def test_several_labels_among_single_ones_as_tools_export_them(both):
     assert (classes, rows[2][1]) == (["joy", "fear", "C#"], (0, 1))
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    ("last", "teacher", "task"),
+    [
+        (["good"], "masked-lm", "text-classification"),
+        (["good", "bad"], "masked-lm", "multi-label"),
+        ([], "masked-lm", "multi-label"),
+        (["good"], "multi-label", "multi-label"),
+    ],
+)
+def test_lists_that_all_hold_one_label_are_classes(name, last, teacher, task):
+    labels = [*[["bad"], ["good"]] * 150, last]
+    data = saved([{"text": f"text {n}", "label": each} for n, each in enumerate(labels)], name)
+    found, corpus = read_data(JobSettings(data=data), every_task.model(teacher), {}, Path(), "train")
+    assert (found.name, list(corpus.spellings)) == (task, ["bad", "good"])
+
+
 def test_what_numpy_writes_inside_a_cell_is_read():
     turns = [{"role": "user", "content": "array(1), {a} {b}"}, {"role": "assistant", "content": "so"}]
     assert unpacked(str(np.array(turns))) == turns

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from hf_distill.data.cells import as_number, has_no_label, is_blank, is_file, is_list, split_names, unpacked
+from hf_distill.data.cells import as_number, has_no_label, is_blank, is_file, split_names, unpacked
 from hf_distill.data.table import LABEL_NAMES, TEXT_NAMES, Row, Table, heading
 from hf_distill.errors import DistillError, listed
 
@@ -117,8 +117,8 @@ def holds_several(table: Table, column: str) -> bool:
     found = list(map(unpacked, cells(table, column)))
     split = [split_names(cell) for cell in found if isinstance(cell, str) and as_number(cell) is None]
     alone = {names[0] for names in split if len(names) == 1}
-    split += [list(map(str, cell)) for cell in found if isinstance(cell, list)]
-    return holds(table, column, is_list) or any(len(names) > 1 and alone >= {*names} for names in split)
+    lists = [list(map(str, cell)) for cell in found if isinstance(cell, list)]
+    return len(lists) > len(found) / 2 or any(len(names) > 1 and alone >= {*names} for names in split + lists)
 
 
 def has_fractions(table: Table, column: str) -> bool:

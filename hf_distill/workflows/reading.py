@@ -4,10 +4,12 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from hf_distill.console import say
+from hf_distill.data.cells import unpacked
 from hf_distill.data.columns import cells, matching_column, named_column
 from hf_distill.data.corpus import NO_LABEL_COLUMN, Corpus, Named, in_order, read_corpus
 from hf_distill.data.rows import Rows
@@ -20,6 +22,7 @@ from hf_distill.heads import ANY, Head
 from hf_distill.ngrams import NGRAMS
 from hf_distill.tasks import task_for_data, task_named, task_of
 from hf_distill.tasks.base import Task
+from hf_distill.tasks.multi_label import MultiLabel
 from hf_distill.workflows.settings import JobSettings
 
 SHOWN_BY_A_FAIR_START = 0.9
@@ -49,7 +52,7 @@ def read_data(
             task = task_of([replace(head, kind=None, outputs=None)])
         else:
             task = task_for_data(head, every, named)
-            guess = partial(_task_for_all_rows, head, replace(every[0], rows=iter(every[0].peek())), named)
+            guess = partial(_task_for_all_rows, task, head, replace(every[0], rows=iter(every[0].peek())), named)
         say(f"The task is {task.name}, going by the {role} and the data. --task names another.")
     if settings.ood_data is not None and not task.has_confidence:
         raise DistillError(f"ood_data compares confidences, which the task {task.name} has none of. Drop it.")
@@ -60,8 +63,8 @@ def read_data(
         exclusive = task.soft_labels_sum_to_one()
         stored = SoftLabels(soft, settings.class_names or soft_classes(every[0], soft), exclusive)
     corpus = read_corpus(tables, task, scratch, named, needed, stored)
-    if guess and task.is_one_class_for_a_text and (other := guess(corpus) or task) is not task:
-        say(f"The first rows are unlike the others: going by all of them, the task is {other.name}.")
+    if guess and (other := guess(corpus) or task) is not task:
+        say(f"Going by all rows, the task is {other.name}.")
         return read_data(settings, teacher, {**given, "task": other.name}, scratch, needed)
     say(corpus.summary())
     if ignored:
@@ -69,17 +72,29 @@ def read_data(
     return task, corpus
 
 
-def _task_for_all_rows(head: Head, start: Table, named: Named, corpus: Corpus) -> Task | None:
-    """Tables are told by their `start`, and that of a sorted file shows few of its labels. So it gets a fair draw."""
+def _task_for_all_rows(task: Task, head: Head, start: Table, named: Named, corpus: Corpus) -> Task | None:
+    """A table is first told by its `start`. Where that misleads, it gets a fair draw of plain labels."""
     counts = corpus.label_counts()
     if not counts or corpus.class_names or (column := corpus.label_columns[0]) not in start.columns:
         return None
-    if sum(counts[label] for label in {*map(str, cells(start, column))}) > SHOWN_BY_A_FAIR_START * counts.total():
+    if task.is_one_class_for_a_text:  # the start of a sorted file shows few of its labels
+        shown = sum(counts[label] for label in {*map(str, cells(start, column))})
+        misleads = shown <= SHOWN_BY_A_FAIR_START * counts.total()
+    else:
+        misleads = isinstance(task, MultiLabel) and _has_lists_of_one(start, column, corpus)
+    if not misleads:
         return None
     rows, labels = start.peek(), sorted(counts)
     drawn = random.Random(0).choices(labels, [counts[label] for label in labels], k=len(rows))
     fair = replace(start, rows=({**row, column: label} for row, label in zip(rows, drawn)))
     return task_for_data(head, [fair], named)
+
+
+def _has_lists_of_one(start: Table, column: str, corpus: Corpus) -> bool:
+    """As doccano exports a project in which each text has one class."""
+    gold = (label for rows in corpus.splits.values() for label in rows.labels[rows.labelled])
+    lists = (each for each in map(unpacked, cells(start, column)) if isinstance(each, list))
+    return len(corpus.label_columns) == 1 and all(len(each) == 1 for each in chain(lists, gold))
 
 
 def _set_soft_labels_apart(tables: Sequence[Table], name: str | None, is_wanted: bool) -> str | None:

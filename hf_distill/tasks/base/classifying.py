@@ -44,8 +44,8 @@ class Classifying(Task):
         names = table.class_names.get(column)
 
         def example(row: Row, value: Any) -> tuple[Any, Any]:
-            if isinstance(cell := row.get(column), list) and len(cell) < 2:  # as doccano exports one class, or none
-                cell = next(iter(cell), None)
+            if isinstance(items := unpacked(cell := row.get(column)), list) and len(items) < 2:
+                cell = next(iter(items), None)  # as doccano exports one class, or none
             if isinstance(cell, list | dict):
                 raise DistillError(f"A label is {cell!r:.60}. Give each text one class, or use --task multi-label.")
             return value, None if (spelling := as_class(cell, names)) is None else number(spelling)
