@@ -9,7 +9,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, BartConfig
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_distill import DistillError, Predictor, export_onnx
 from hf_distill.compat import TRANSFORMERS_5
@@ -18,8 +18,6 @@ from hf_distill.deploy.precision import float_notes
 from hf_distill.serving.manifest import read_manifest
 from hf_distill.serving.samples import SAMPLE_TEXTS
 from tests import every_task, tiny
-
-BART_SIZES = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
 
 TEXTS = [text for text, _ in tiny.reviews(5, seed=3)]
 PAIRS = list(zip(TEXTS, TEXTS[::-1]))
@@ -236,13 +234,9 @@ def test_thresholds_come_from_shuffled_pandas_columns_and_outlast_an_export_of_t
     assert thresholds(validation_texts=list(rows["text"]), validation_labels=list(rows["labels"])) == tuned is not None
 
 
-def test_a_text_that_spells_barts_end_token_leaves_its_neighbours_answer_alone():
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in BART_SIZES.items()}
-    tokens = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "decoder_start_token_id": 3}
-    config = BartConfig(
-        vocab_size=len(tiny.VOCABULARY), d_model=16, max_position_embeddings=64, init_std=0.3, **sizes, **tokens
-    )
-    folder = tiny.save(AutoModelForSequenceClassification.from_config(config), "bart", tiny.tokenizer(kind="Bart"))
+@pytest.mark.parametrize("architecture", ["bart", "gpt2", *["t5"] * TRANSFORMERS_5])  # Optimum has no T5 classifier
+def test_a_text_that_spells_the_end_token_leaves_its_neighbours_answer_alone(architecture):
+    folder = tiny.save(tiny.pooling_at_the_end(architecture), "model", tiny.tokenizer(kind="Bart"))
     texts = ["the film was very great and it", "a [SEP] b [SEP] dull", "a [SEP] b", "it was dull"]
     served = Predictor.from_pretrained(export_onnx(folder), quantized=False).outputs(texts)
     np.testing.assert_allclose(served, np.vstack([torch_logits(folder, [text]) for text in texts]), atol=1e-3)

@@ -49,13 +49,12 @@ def test_a_zero_shot_teacher_scores_as_the_pipeline(architecture):
 
 
 def test_bart_takes_a_text_that_spells_its_end_token():
-    ends = {"eos_token_id": 3, "decoder_start_token_id": 3, "decoder_layers": 1, "decoder_attention_heads": 2}
-    nli, tokenizer = tiny.model("bart", classes=NLI, init_std=0.3, **ends), tiny.tokenizer(kind="DistilBert")
+    nli, tokenizer = tiny.pooling_at_the_end("bart", classes=NLI), tiny.tokenizer(kind="DistilBert")
     teacher = zero_shot_teacher(nli, ["dull", "great"], "it was {}.", tokenizer)
-    batch = tokenizer(["the [SEP] film", "the film was okay"], padding=True, return_tensors="pt")
+    batch = tokenizer(texts := ["the [SEP] film", "the film was okay"], padding=True, return_tensors="pt")
 
-    pairs = tokenizer(["the [UNK] film", "the film was okay"], ["it was great."] * 2, padding=True, return_tensors="pt")
-    expected = nli(pairs["input_ids"], pairs["attention_mask"]).logits[:, 1]
+    pairs = [tokenizer(text, "it was great.", return_tensors="pt") for text in texts]
+    expected = torch.cat([nli(pair["input_ids"]).logits[:, 1] for pair in pairs])
     torch.testing.assert_close(teacher(batch["input_ids"], batch["attention_mask"])["logits"][:, 1], expected)
 
 

@@ -75,6 +75,14 @@ def teacher(architecture="bert", **options):
     return model(architecture, **{"layers": 4, "width": 24, "seed": 1, **options})
 
 
+def pooling_at_the_end(architecture, **options):
+    sizes = {
+        "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.3},
+        "t5": {"d_ff": 16, "d_kv": 8, "num_decoder_layers": 1},
+    }.get(architecture, {})
+    return model(architecture, bos_token_id=2, eos_token_id=3, decoder_start_token_id=3, **sizes, **options)
+
+
 def save(network, folder, with_tokenizer=None):
     network.save_pretrained(folder)
     (with_tokenizer or tokenizer()).save_pretrained(folder)

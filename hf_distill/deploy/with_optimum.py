@@ -28,7 +28,7 @@ def export(source: TorchPredictor, sample: dict[str, Tensor], folder: Path) -> i
 
 
 def _unbind_partials() -> None:
-    """Since Python 3.14 a `partial` on a class binds as a method, and Optimum's configs of BART, T5 and GPT-2 fail."""
+    """Since Python 3.14 a `partial` on a class binds as a method, and Optimum's configs of BART and GPT-2 fail."""
     for config in vars(model_configs).values():
         if isinstance(config, type) and isinstance(found := vars(config).get("NORMALIZED_CONFIG_CLASS"), partial):
             config.NORMALIZED_CONFIG_CLASS = staticmethod(found)  # type: ignore[attr-defined]

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from hf_distill.calling import input_names, length_limit, only
 from hf_distill.classes import class_names as classes_of
 from hf_distill.classes import label_maps
+from hf_distill.end_tokens import one_end_in_each_row
 from hf_distill.errors import DistillError, listed
 from hf_distill.models import ModelSource, load_model, load_tokenizer
 
@@ -22,7 +23,6 @@ class ZeroShotForSequenceClassification(nn.Module):
     def __init__(self, nli: Any, tokenizer: Any, classes: Sequence[str], template: str) -> None:
         super().__init__()
         self.nli, self.name_or_path, self.padding = nli, nli.name_or_path, tokenizer.pad_token_id
-        self.unknown = tokenizer.unk_token_id
         self.entailment = _entailment(nli)
         hypotheses, alone = [template.replace("{}", name) for name in classes], tokenizer("a")["input_ids"]
         pairs = tokenizer(["a"] * len(classes), hypotheses)
@@ -35,9 +35,6 @@ class ZeroShotForSequenceClassification(nn.Module):
         self.config.update(label_maps(classes) | {"hypotheses": hypotheses, "max_seq_length": room})
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
-        if self.config.is_encoder_decoder:  # BART refuses a batch in which one text spells the end token, as HTML may
-            is_inside = attention_mask.cumsum(1) < attention_mask.sum(1, keepdim=True)
-            input_ids = input_ids.masked_fill(is_inside & (input_ids == self.config.eos_token_id), self.unknown)
         texts = [ids[real] for ids, real in zip(input_ids, attention_mask.bool())]
         room = self.config.max_seq_length  # a student with the same tokenizer may read more
         texts = [text if len(text) <= room else torch.cat([text[: room - 1], text[-1:]]) for text in texts]
@@ -48,7 +45,8 @@ class ZeroShotForSequenceClassification(nn.Module):
             pairs = {"input_ids": ids, "attention_mask": (places < lengths + len(ending)).long()}
             if self.second_segment is not None:
                 pairs["token_type_ids"] = (places >= lengths) * self.second_segment
-            logits.append(self.nli(**only(pairs, input_names(self.nli))).logits[:, self.entailment])
+            with one_end_in_each_row(self.nli, only(pairs, input_names(self.nli))) as even:
+                logits.append(self.nli(**even).logits[:, self.entailment])
         return {"logits": torch.stack(logits, 1)}
 
 

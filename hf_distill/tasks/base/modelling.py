@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_distill.calling import call, input_names, length_limit
 from hf_distill.classes import class_names
+from hf_distill.end_tokens import pooled_token
 from hf_distill.errors import DistillError
 from hf_distill.heads import Head
 from hf_distill.models import ModelSource, load_model, load_tokenizer, save_model, untrained_weights
@@ -101,10 +102,9 @@ class Modelled(ABC):
         raise DistillError(f"The task {self.name} reads no images. Drop image_size and teacher_image_size.")
 
     def serving_settings(self, model: Any, processor: Any, max_length: int | None) -> dict[str, Any]:
-        # BART's and T5's heads find a row's last end token by dividing the batch's among its rows.
-        pools = not self.generates and getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        end = None if self.generates else pooled_token(model)
         return {
-            **({"pooled_token_id": model.config.eos_token_id} if pools else {}),
+            **({} if end is None else {"pooled_token_id": end}),
             "max_length": length_limit(model, processor, max_length or self.usual_length),
             "truncation_side": processor.truncation_side,
             "padding_side": processor.padding_side,

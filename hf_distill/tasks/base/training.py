@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DataCollatorWithPadding
 
 from hf_distill.calling import call
+from hf_distill.end_tokens import one_end_in_each_row
 from hf_distill.errors import DistillError
 from hf_distill.losses.logits import NO_LABEL, cross_entropy, mix_softened
 from hf_distill.losses.registry import Loss
@@ -96,7 +97,8 @@ class Trained(Modelled):
 
     def forward(self, model: Any, module: Any, inputs: Batch, names: frozenset[str] | None, **options: Any) -> Any:
         """Run `model`, which is `module` or DDP's wrapper of it. `names` are the inputs that it reads."""
-        return self.named(call(model, inputs, names, **options))
+        with one_end_in_each_row(module, inputs) as even:
+            return self.named(call(model, even, names, **options))
 
     def output_mask(self, inputs: Batch) -> Tensor | None:
         """Which positions of the outputs are no padding, if they have positions."""
