@@ -7,7 +7,9 @@ import pytest
 from transformers import HfArgumentParser, TrainingArguments
 
 from hf_distill import DistillationArguments, DistillError
-from hf_distill.workflows.flags import as_automatic, read_flags, write_config
+from hf_distill.workflows.config import as_automatic, write_config
+from hf_distill.workflows.flags import read_flags
+from hf_distill.workflows.run import Run
 from tests import tiny
 
 
@@ -74,7 +76,9 @@ def test_a_replay_neither_pushes_nor_keeps_what_its_flags_outdate():
     ("flags", "rate", "automatic"),
     [
         (["--alpha", "1"], 5e-5, ["learning_rate=5e-05", "balance_losses=True", "layer_map=1:2,2:4"]),
-        (["--data", "a.csv", "--layer_map", "last"], 5e-5, ["learning_rate=5e-05", "balance_losses=True"]),
+        (["--data", "a.csv", "--layer_map", "1:2,2:4"], 5e-5, ["learning_rate=5e-05", "balance_losses=True"]),
+        (["--layer_map", "last"], None, None),
+        (["--hidden_loss", "cosine"], None, None),
         (["--student_layers", "6"], None, None),
         (["--teacher", "c/d"], None, None),
         (["--data", "more.csv"], None, None),
@@ -88,6 +92,43 @@ def test_a_replay_keeps_its_runs_choices_only_for_the_same_models_and_data(flags
     settings = read_flags(["--config", "run.yaml", *flags])
     assert (settings["temperature"], settings["seed"]) == (2, 7)
     assert (settings.get("learning_rate"), settings.get("automatic")) == (rate, automatic)
+
+
+@pytest.mark.parametrize(
+    ("edit", "kept"),
+    [("seed: 7", {"learning_rate", "alpha"}), ("student_layers: 6", set()), ("hidden_weight: 0", {"alpha"})],
+)
+def test_an_edited_config_keeps_only_the_choices_that_still_hold(edit, kept):
+    chosen = {"learning_rate": 3e-4, "hidden_weight": 200.0, "alpha": 0.9, "task": "regression"}
+    users = {"student_layers": 3, "trim_vocabulary": True, "assistant_layers": [8, 6], "teacher": ["a/b"]}
+    write_config(Path("run.yaml"), users | chosen | {"automatic": as_automatic(chosen)})
+    with open("run.yaml", "a") as file:
+        file.write(edit)
+    assert read_flags(["--config", "run.yaml"]).keys() & {"learning_rate", "alpha"} == kept
+
+
+def test_a_flag_that_repeats_the_configs_value_drops_nothing():
+    settings = {"teacher": ["a/b", "c/d"], "teacher_weights": [2, 1], "student": "e/f", "student_layers": 3}
+    write_config(Path("run.yaml"), settings)
+    assert read_flags(["--config", "run.yaml", "--student", "e/f", "--teacher", "a/b", "c/d"]) == settings
+
+
+def test_a_config_replays_nested_values_from_another_folder(monkeypatch):
+    nested = {"lr_scheduler_kwargs": {"min_lr": 1e-6}, "report_to": ["tensorboard", "wandb"]}
+    write_config(Path("run.yaml"), nested | {"data": {"train": tiny.write_csv("a.csv", [])}, "output_dir": "out"})
+    here = Path.cwd()
+    monkeypatch.chdir("..")
+    settings = read_flags(["--config", str(here / "run.yaml")])
+    assert settings.pop("report_to") == nested["report_to"]
+    assert settings.pop("data") == {"train": str(here / "a.csv")}
+    assert settings["output_dir"] == str(here / "out")
+    assert tiny.arguments(**settings).lr_scheduler_kwargs == {"min_lr": 1e-6}
+
+
+def test_a_precision_that_the_launcher_would_overrule_is_refused(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    with pytest.raises(DistillError, match="--mixed_precision no"):
+        Run({"teacher": "a/b", "student_layers": 1, "data": "a.csv", "output_dir": "out", "bf16": False})
 
 
 def test_help_shows_our_settings(capsys):

@@ -6,7 +6,8 @@ from torch.nn import functional
 from hf_distill import DistillError
 from hf_distill.losses import FEATURE_LOSSES
 from hf_distill.tasks import TASKS
-from hf_distill.workflows.flags import read_flags, write_config
+from hf_distill.workflows.config import write_config
+from hf_distill.workflows.flags import read_flags
 from hf_distill.workflows.preparation import prepare
 from hf_distill.workflows.run import Run
 from hf_distill.workflows.starts import build_student

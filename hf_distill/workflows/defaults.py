@@ -1,6 +1,7 @@
 """The training arguments of each model in a run: our defaults, beneath the user's settings."""
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from hf_distill.arguments import DistillationArguments
 from hf_distill.compat import warmup
 from hf_distill.data import soft_labels
 from hf_distill.errors import DistillError, first_line
-from hf_distill.hardware import fast_arguments
+from hf_distill.hardware import PRECISION_VARIABLE, fast_arguments
 from hf_distill.results import ERRORS
 from hf_distill.tasks import task_named
 from hf_distill.training.checkpoints import STEPS_BETWEEN_CHECKPOINTS
@@ -148,6 +149,10 @@ def _arguments(values: Mapping[str, Any], folder: Path) -> DistillationArguments
     machine = fast_arguments(values.get("use_cpu", False))
     if values.get("fp16") or values.get("bf16"):
         machine |= {"bf16": False, "fp16": False}
+    elif values.get(launched := os.environ.get(PRECISION_VARIABLE, "no")) is False:  # the launcher's would hold
+        raise DistillError(
+            f"{launched} is false, but the launcher asks for it. Use `accelerate launch --mixed_precision no`."
+        )
     schedule = _schedule(values)
     values = {name: value for name, value in values.items() if name != "save_strategy"}
     if "no" not in (schedule["eval_strategy"], schedule["save_strategy"]):

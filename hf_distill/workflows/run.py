@@ -10,8 +10,8 @@ from hf_distill.atomic import write_text
 from hf_distill.console import is_main_process, say
 from hf_distill.errors import DistillError
 from hf_distill.tasks.base import Task
+from hf_distill.workflows.config import names_of, plain_settings
 from hf_distill.workflows.defaults import student_arguments
-from hf_distill.workflows.flags import names_of, plain_settings
 from hf_distill.workflows.folder import RunFolder, wait_for_everyone
 from hf_distill.workflows.settings import split_settings
 

@@ -11,7 +11,7 @@ from hf_distill.errors import DistillError
 from hf_distill.ngrams import NGRAMS
 from hf_distill.results import HEADINGS, as_text
 from hf_distill.workflows import defaults, stages
-from hf_distill.workflows.flags import TUNED_ALREADY, write_config
+from hf_distill.workflows.config import TUNED_ALREADY, write_config
 from hf_distill.workflows.judged import JudgedTrainer
 from hf_distill.workflows.loading import Loaded
 from hf_distill.workflows.preparation import Job, prepared

@@ -23,7 +23,7 @@ from hf_distill.teachers.placing import device_for_scoring
 from hf_distill.training.checkpoints import RegularCheckpoints, last_whole_checkpoint
 from hf_distill.training.progress import ProgressBar
 from hf_distill.workflows import defaults
-from hf_distill.workflows.flags import as_automatic, plain_settings, write_config
+from hf_distill.workflows.config import as_automatic, plain_settings, write_config
 from hf_distill.workflows.judged import JudgedTrainer, NgramTrainer
 from hf_distill.workflows.loading import Loaded, load
 from hf_distill.workflows.preparation import Job
