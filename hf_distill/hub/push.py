@@ -17,18 +17,19 @@ from hf_distill.models import VOCABULARY_FILES, WEIGHT_FILES
 from hf_distill.serving.manifest import EXPORTED_FILES, MANIFEST, read_manifest
 
 CONFIGS = ("config.json", "tokenizer_config.json", "preprocessor_config.json")
+ADAPTERS = "adapter_config.json"
 STUDENT_FILES = (
     CARD,
     MANIFEST,
     *CONFIGS,
-    "adapter_config.json",
+    ADAPTERS,
     *WEIGHT_FILES,
     *VOCABULARY_FILES,
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),  # of a student with code of its own
     *sentences.FILES,
-    "merges.txt",
+    *("merges.txt", "bpe.codes", "entity_vocab.json", "sentencepiece.model"),
     "generation_config.json",
-    "chat_template.jinja",
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     "special_tokens_map.json",
     "added_tokens.json",
 )
@@ -60,6 +61,7 @@ def push_student(
     onnx: bool = True,
 ) -> Any:
     """Upload the folder's student in one commit, and return the commit or, if not blocking, its future."""
+    _check_base(folder)
     write_card(folder, repo_id, onnx)
     with _explained(f"The upload to {repo_id!r} failed"):
         return HfApi().upload_folder(
@@ -72,6 +74,15 @@ def push_student(
             token=token,
             revision=revision,
             run_as_future=not blocking,
+        )
+
+
+def _check_base(folder: Path) -> None:
+    base = json.loads(path.read_bytes()).get("base_model_name_or_path") if (path := folder / ADAPTERS).exists() else ""
+    if base and (Path(base).is_absolute() or Path(base).exists()):
+        raise DistillError(
+            f"The adapters in {folder} name the local folder {base} as their base, which nobody else can load. Push "
+            f"that model, put its Hub id in {ADAPTERS} as base_model_name_or_path, and upload the folder."
         )
 
 

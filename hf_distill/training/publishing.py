@@ -61,7 +61,10 @@ class PublishingTrainer(Trainer):
         weights = model.state_dict() if state_dict is None else state_dict
         if not self._saving_checkpoint:
             model, weights = merged(model, without_projectors(weights), self.task)
+        is_users_card = has_own_card(folder)
         self.task.save(model, weights, folder, self._saving_checkpoint)
+        if not is_users_card:  # PEFT writes a card too, which would pass for the user's
+            (folder / CARD).unlink(missing_ok=True)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
