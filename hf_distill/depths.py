@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 DECODER_SETTINGS = ("num_decoder_layers", "decoder_layers")
+RECURRENT_KINDS = {"linear_attention", "conv", "mamba"}
 
 
 def depth_setting(config: Any) -> str:
@@ -18,9 +19,19 @@ def depth(model: Any) -> int:
     return len(getattr(config, "depths", ())) or getattr(config, depth_setting(config), 0)
 
 
+def states_field(outputs: Any) -> str:
+    """Where a model's outputs have the hidden states of those layers."""
+    return "decoder_hidden_states" if hasattr(outputs, "decoder_hidden_states") else "hidden_states"
+
+
 def can_cut(model: Any) -> bool:
     config = getattr(model, "config", None)
     return hasattr(config, "num_hidden_layers") and not hasattr(config, "depths")
+
+
+def recurrent_layers(model: Any) -> list[bool]:
+    """For each layer of a config that names their kinds, whether it keeps a state in place of keys and values."""
+    return [kind in RECURRENT_KINDS for kind in getattr(getattr(model, "config", None), "layer_types", None) or ()]
 
 
 def layer_stacks(model: Any) -> dict[str, nn.ModuleList]:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from hf_distill.calling import call, input_names
+from hf_distill.depths import states_field
+from hf_distill.end_tokens import one_end_in_each_row
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.serving.model import Feed, Model
 from hf_distill.tasks.base import Task, real_tokens
@@ -52,6 +54,8 @@ class TorchPredictor(Model):
         batch = self.tensors(self.task.processed(self.processor, flat, limit))
         rows = max(2, TOKENS_MEASURED // real_tokens(batch).shape[1])
         batch = {name: values[:rows] for name, values in batch.items()}
-        states = call(self.model.base_model, batch, input_names(self.model.base_model), output_hidden_states=True)
-        real = real_tokens(batch).expand(states.hidden_states[0].shape[:2])
-        return torch.stack([states.hidden_states[layer][real] for layer in layers]).float().square().mean().item()
+        with one_end_in_each_row(self.model, batch) as even:
+            outputs = call(self.model, even, input_names(self.model), output_hidden_states=True)
+        states = outputs[states_field(outputs)]
+        real = real_tokens(batch).expand(states[0].shape[:2])
+        return torch.stack([states[layer][real] for layer in layers]).float().square().mean().item()

@@ -1,10 +1,14 @@
 """A student that the user has wrapped with PEFT, in the bare trainer."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import TrainerCallback
 
 from hf_distill import DistillError, sentences
+from hf_distill.hub.card import SIGNATURE
+from hf_distill.students.adapters import with_lora
 from hf_distill.tasks import TASKS
 from tests import every_task, tiny
 
@@ -61,6 +65,12 @@ def test_an_embedder_is_saved_with_the_head_of_its_best_step_that_it_trained_thr
     torch.testing.assert_close(saved(**batch).sentence_embedding, trainer.model.eval()(**batch).sentence_embedding)
 
 
+def test_every_adapter_of_an_embedder_gets_a_gradient():
+    student = with_lora(TASKS["embeddings"].load(every_task.saved_teacher("embeddings")), 2)
+    student(input_ids=torch.tensor([[2, 5, 3]]))["sentence_embedding"].sum().backward()
+    assert {each.grad is None for each in student.parameters() if each.requires_grad} == {False}
+
+
 def test_checkpointed_layers_train_their_adapters():
     plain, checkpointed = (tiny.trained(model=adapted(tiny.model()), gradient_checkpointing=on) for on in (False, True))
     assert tiny.distance(plain, checkpointed) < 1e-6
@@ -76,3 +86,14 @@ def test_adapters_that_cannot_be_merged_are_refused():
     (student := tiny.model()).add_adapter(peft.LoraConfig(target_modules=["query"]))
     with pytest.raises(DistillError, match="get_peft_model"):
         tiny.trainer(model=student)
+
+
+def test_unmerged_adapters_get_our_card_and_never_push_their_local_base(hub):
+    base = TASKS["text-classification"].load(tiny.save(tiny.model(), Path("base").resolve()))
+    trainer = tiny.trained(model=adapted(base))
+    base.is_quantized = True
+    with pytest.raises(DistillError, match="name the local folder"):
+        trainer.push_to_hub(onnx=False)
+    assert SIGNATURE in (card := Path("out/README.md").read_text())
+    assert str(Path.cwd()) not in card
+    assert not hub.repositories["tester/out"].files

@@ -171,6 +171,14 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_term():
         tiny.trained(model=student, hidden_weight=1)
 
 
+@pytest.mark.parametrize("loss", ["reverse_kl", "jsd"])
+def test_a_student_that_has_diverged_is_not_given_a_soft_loss_of_zero(loss):
+    student = tiny.model()
+    student.classifier.bias.data[0] = float("nan")
+    with pytest.raises(DistillError, match="at step 1, in the term"):
+        tiny.trained(model=student, soft_loss=loss, alpha=1)
+
+
 def test_length_groups_cut_the_padding_and_cover_each_row_once_an_epoch():
     trainer = tiny.trainer(train_dataset=tiny.dataset(203), per_device_train_batch_size=8, **GROUP_BY_LENGTH)
     epochs = []

@@ -4,6 +4,7 @@ import datasets
 import pytest
 import torch
 
+from hf_distill.features.capture import Capture
 from tests import tiny
 
 TEXTS = ["the film was very great and it", "a [SEP] b [SEP] dull", "a [SEP] b", "it was dull"]
@@ -21,3 +22,9 @@ def test_a_batch_trains_as_its_rows_do_one_by_one(architecture):
         students.append(tiny.trained(**given, **batches))
         assert not torch.equal(student.classification_head.out_proj.weight, before)
     assert tiny.distance(*students) < 1e-5
+
+
+def test_a_loss_on_attention_reads_the_stack_whose_layers_are_mapped():
+    model = tiny.pooling_at_the_end("bart")
+    found, _ = Capture(model, ["query.1"], "student").modules["query.1"]
+    assert found is model.model.decoder.layers[0].self_attn.q_proj

@@ -206,3 +206,12 @@ def test_a_budget_knows_about_how_large_a_language_models_file_will_be():
     teacher = writers.save(writers.teacher(width=512, layers=2), "teacher")
     expected = candidates._measures(load(teacher, TASKS["causal-lm"], "teacher"), Shape(2), None).megabytes
     assert expected == pytest.approx((export_onnx(teacher) / INT8_FILE).stat().st_size / 1e6, rel=0.04)
+
+
+def test_a_student_with_recurrent_layers_is_refused_before_it_trains():
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in writers.pairs(40)))
+    teacher = writers.save(writers.teacher("lfm2", layer_types=["conv", "full_attention"] * 2), "teacher")
+    options = {"data": "pairs.jsonl", "output_dir": "run"}
+    for layers, advice in ((1, "Keep 2 layers or more"), (2, "has recurrent layers")):
+        with pytest.raises(DistillError, match=advice):
+            distill(teacher, student_layers=layers, **options)

@@ -138,6 +138,14 @@ def test_a_letter_that_only_longer_tokens_hold_gets_a_token():
     assert own.tokenize("straße") == ["s", "##t", "##r", "##a", "##ß", "##e"]
 
 
+def test_a_trimmed_table_keeps_its_scale():
+    model, tokenizer = tiny.model("gemma3_text", head_dim=8, num_key_value_heads=1).eval(), tiny.tokenizer()
+    smaller, own = trim_vocabulary(model, tokenizer, ["a great film"])
+    ours, theirs = (torch.tensor([each.encode("a great film")]) for each in (own, tokenizer))
+    assert not ours.equal(theirs)
+    torch.testing.assert_close(smaller(ours).logits, model(theirs).logits)
+
+
 def test_a_trimmed_student_is_served_with_its_own_tokens(trained_teacher):
     teacher = AutoModelForSequenceClassification.from_pretrained(trained_teacher)
     smaller, tokenizer = trim_vocabulary(teacher, tiny.tokenizer(), ["a great film"])

@@ -43,6 +43,32 @@ def test_a_cut_student_has_the_teachers_layers_trains_and_reloads(architecture):
 
 
 @pytest.mark.parametrize(
+    ("architecture", "by_layer"),
+    [
+        ("gpt_neo", {"num_layers": 4, "attention_types": [[["global", "local"], 2]]}),
+        ("longformer", {"attention_window": [4] * 4}),
+    ],
+)
+def test_settings_for_each_layer_are_cut_with_the_layers(architecture, by_layer):
+    teacher, ids = tiny.teacher(architecture, **by_layer).eval(), torch.tensor([[2, 5, 6, 3]])
+    student = make_student(teacher, 2, first_layers=True)
+    reloaded = AutoModelForSequenceClassification.from_pretrained(tiny.save(student, "student"))
+    ours, theirs = (each(ids, output_hidden_states=True).hidden_states for each in (reloaded, teacher))
+    torch.testing.assert_close(ours[:2], theirs[:2])
+
+
+@pytest.mark.parametrize("architecture", ["bart", "t5"])
+def test_a_classifier_with_two_stacks_gets_a_weight_from_its_decoders_states(architecture):
+    teacher, tokenizer = tiny.pooling_at_the_end(architecture, layers=3).eval(), tiny.tokenizer(kind="Bart")
+    given = {"teacher": tiny.save(teacher, "teacher", tokenizer), "data": tiny.write_csv("a.csv", tiny.reviews(40))}
+    with prepared(given | {"output_dir": "run", "student_layers": 1}) as (run, job):
+        build_student(run, job)
+        rows = [torch.tensor([tokenizer.encode(text)]) for text in job.splits.train.sample(16).inputs()]
+    states = torch.cat([teacher(ids, output_hidden_states=True).decoder_hidden_states[-1][0] for ids in rows])
+    assert run.args.hidden_weight == pytest.approx(8 / states.square().mean().item(), rel=0.05)
+
+
+@pytest.mark.parametrize(
     ("architecture", "depth", "expected"),
     [
         ("bert", 12, [0]),

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from hf_distill.depths import states_field
 from hf_distill.errors import DistillError, listed
 from hf_distill.parsing import Feature
 
@@ -28,11 +29,6 @@ def feature_name(feature: Feature, kind: str = HIDDEN) -> str:
 
 def is_feature(name: str) -> bool:
     return name.partition(".")[0] in (HIDDEN, MODULE, *PROJECTIONS)
-
-
-def states_field(outputs: Any) -> str:
-    """Of an encoder-decoder, the decoder's are the ones that are mapped."""
-    return f"decoder_{HIDDEN}" if hasattr(outputs, f"decoder_{HIDDEN}") else HIDDEN
 
 
 class Capture:
@@ -85,6 +81,8 @@ def _find(model: nn.Module, name: str, role: str) -> tuple[nn.Module, int | None
             raise DistillError(f"layer_map names {place!r}, but the {role} has no such module. It has {listed(close)}.")
         return modules[place], None
     pattern = re.compile(rf"\D*\.{int(place) - 1}\.\D*\.({PROJECTIONS[kind]}|{FUSED})")
-    if (found := next(filter(pattern.fullmatch, modules), None)) is None:
+    in_decoder = [each for each in modules if "decoder" in each.split(".")]
+    has_two_stacks = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if (found := next(filter(pattern.fullmatch, in_decoder if has_two_stacks else modules), None)) is None:
         raise DistillError(f"The {role} has no {kind} projection in a layer {place}. Use a loss on hidden states.")
     return modules[found], list(PROJECTIONS).index(kind) if found.endswith(FUSED) else None

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_distill.calling import as_outputs
-from hf_distill.features.capture import Capture, feature_name, states_field
+from hf_distill.depths import states_field
+from hf_distill.features.capture import Capture, feature_name
 from hf_distill.parsing import Feature
 
 ATTRIBUTE = "distillation_projectors"

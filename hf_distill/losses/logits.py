@@ -126,7 +126,7 @@ def mix_softened(logits: Sequence[Tensor], weights: Sequence[float], temperature
 def divergence(first: Tensor, second: Tensor) -> Tensor:
     """KL(first ‖ second), from log-probabilities."""
     probabilities = first.exp()
-    return torch.where(probabilities > 0, probabilities * (first - second), 0).sum(-1)
+    return torch.where(probabilities == 0, 0, probabilities * (first - second)).sum(-1)
 
 
 def _softened(logits: Tensor, temperature: float) -> Tensor:

@@ -34,11 +34,12 @@ def with_lora(model: Any, rank: int) -> Any:
         and model.get_output_embeddings() not in {*each.modules()}
         and any(True for _ in each.parameters())
     ]
+    excluded = [*heads, "pooler"] if is_bare else heads  # no loss reads that, and DDP would wait for its gradient
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
         target_modules="all-linear",
-        exclude_modules=rf"({'|'.join(heads)})(\..*)?" if heads else None,
+        exclude_modules=rf"({'|'.join(excluded)})(\..*)?" if excluded else None,
         modules_to_save=heads or None,
     )
     return peft.get_peft_model(copy.deepcopy(model), config)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hf_distill.depths import can_cut, depth, depth_setting, layer_stacks
+from hf_distill.depths import can_cut, depth, depth_setting, layer_stacks, recurrent_layers
 from hf_distill.errors import DistillError
 from hf_distill.heads import Head
 from hf_distill.models import ModelSource
@@ -16,7 +16,7 @@ from hf_distill.students.narrow import narrow_config, narrowed
 from hf_distill.tasks import task_of
 from hf_distill.tasks.base import Task
 
-DROPOUT = re.compile("dropout|pdrop")
+DROPOUT, BY_LAYER = re.compile("dropout|pdrop"), re.compile("layer|attention_window")
 
 
 def make_student(
@@ -64,6 +64,8 @@ def _with_layers(
 ) -> Any:
     config = copy.deepcopy(model.config)
     config.update({name: values[: len(kept)] for name, values in _by_layer(model).items()})
+    if hasattr(config, "attention_types"):  # GPT-Neo builds its list of layers from this one when it is loaded
+        config.attention_types = [[config.attention_layers, 1]]
     config.update({depth_setting(config): len(kept), "dtype": torch.float32})
     if of_encoder is not None:
         config.update(
@@ -98,12 +100,14 @@ def check_depth(num_layers: int, model: Any, num_encoder_layers: int | None = No
     for count, most in asked:
         if not isinstance(count, int) or not 1 <= count <= most:
             raise DistillError(f"Cannot cut {count!r} layers from a model that has {most}. Ask for 1 to {most}.")
+    if False in (recurrent := recurrent_layers(model)) and num_layers <= (first := recurrent.index(False)):
+        raise DistillError(f"This model cannot write without a layer of attention. Keep {first + 1} layers or more.")
 
 
 def _by_layer(model: Any) -> dict[str, list[Any]]:
     """The settings that have a value for each layer."""
     lists = {name: values for name, values in model.config.to_dict().items() if isinstance(values, list)}
-    return {name: values for name, values in lists.items() if "layer" in name and len(values) == depth(model)}
+    return {name: values for name, values in lists.items() if BY_LAYER.search(name) and len(values) == depth(model)}
 
 
 def _layer_kinds(model: Any) -> Sequence[object]:

@@ -130,8 +130,9 @@ def _with_rows(model: Any, sources: list[list[int]], moved: dict[int, int]) -> A
     """A copy whose embedding of each token is the mean of these rows. `moved` has the kept tokens' new numbers."""
     old = model.get_input_embeddings()
     rows = torch.stack([old.weight.data[each].mean(0) for each in sources])
-    new = nn.Embedding(len(rows), rows.shape[1], padding_idx=moved.get(old.padding_idx), _weight=rows)
-    smaller = copy.deepcopy(model, {id(old): new})
+    smaller = copy.deepcopy(model, {id(old.weight): nn.Parameter(rows)})  # not the table, since Gemma's scales its rows
+    table = smaller.get_input_embeddings()
+    table.num_embeddings, table.padding_idx = len(rows), moved.get(old.padding_idx)
     ids = {name: number for name, number in vars(model.config).items() if name.endswith("_token_id")}
     smaller.config.update({name: moved.get(number) for name, number in ids.items() if isinstance(number, int)})
     smaller.config.vocab_size = len(rows)

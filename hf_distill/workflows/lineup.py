@@ -12,7 +12,7 @@ from hf_distill.data.corpus import Corpus
 from hf_distill.data.labels import Classes
 from hf_distill.data.rows import Rows
 from hf_distill.deploy.convert import write_graphs
-from hf_distill.depths import depth
+from hf_distill.depths import depth, recurrent_layers
 from hf_distill.errors import DistillError, first_line
 from hf_distill.features.capture import Capture, feature_name
 from hf_distill.features.layer_map import layer_pairs
@@ -124,6 +124,11 @@ def check_student(run: Run, teacher: Loaded | None, student: Loaded | None) -> N
     )
     if layers is not None or settings.student_encoder_layers is not None:
         check_depth(depth(source.model) if layers is None else layers, source.model, settings.student_encoder_layers)
+    if source.task.generates and any(recurrent_layers(source.model)):
+        raise DistillError(
+            f"A {type(source.model).__name__} has recurrent layers, and the export caches only keys and values. "
+            "Name another student, or train this one with DistillationTrainer."
+        )
     if settings.lora_rank:
         check_adaptable(source.model)
     for each in settings.assistant_layers or ():

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import set_seed
 
 from hf_distill.classes import label_maps
+from hf_distill.depths import depth
 from hf_distill.features.layer_map import layer_pairs
 from hf_distill.shortcuts import Shortcuts
 from hf_distill.students.adapters import with_lora
@@ -107,9 +108,9 @@ def _cut(run: Run, job: Job, source: Loaded, shape: Shape) -> Any:
 def _hidden_state_defaults(run: Run, job: Job, student: Any) -> dict[str, Any]:
     if "hidden_weight" in run.training:  # the default weight, map and learning rate are chosen together
         return {}
-    layers, depth = (each.config.num_hidden_layers for each in (student, job.trained_teacher.model))
-    chosen = defaults.cut_student_defaults(layers)
-    pairs = layer_pairs(run.args.layer_map or "uniform", layers, depth)
+    layers = depth(student)
+    chosen = defaults.cut_student_defaults(max(layers, student.config.num_hidden_layers))  # an encoder may be whole
+    pairs = layer_pairs(run.args.layer_map or "uniform", layers, depth(job.trained_teacher.model))
     if len(job.classes.names) > defaults.FEW_CLASSES and not defaults.FOR_MANY_CLASSES.keys() & run.training.keys():
         return chosen | defaults.FOR_MANY_CLASSES
     if run.args.hidden_loss != "hidden_mse" or not all(isinstance(layer, int) for pair in pairs for layer in pair):
