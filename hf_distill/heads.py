@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from hf_distill.calling import within_peft
 from hf_distill.models import ModelSource, load_stored
-from hf_distill.sentences import HEAD, has_stored_head
+from hf_distill.sentences import HEAD, stored_modules
 
 BARE = "Model"
 KINDS = (BARE, "MaskedLM", "QuestionAnswering", *(f"{each}Classification" for each in ("Sequence", "Token", "Image")))
@@ -48,11 +48,9 @@ class Head:
         elif kind not in KINDS and not isinstance(model, nn.Module):  # such as ELECTRA's; loading gives it another
             kind = "MaskedLM"
         # Some sentence models still name the class that they were pretrained with.
-        if (
-            hasattr(model, HEAD)
-            or name == "SentenceTransformer"
-            or (kind == "MaskedLM" and not isinstance(model, nn.Module) and has_stored_head(str(model)))
-        ):
+        is_stored = kind in ("MaskedLM", "CausalLM") and not isinstance(model, nn.Module)
+        is_pooled = is_stored and any(each.endswith("Pooling") for each in stored_modules(str(model)))
+        if is_pooled or hasattr(model, HEAD) or name == "SentenceTransformer":
             kind = BARE
         reads = (
             "input_ids"

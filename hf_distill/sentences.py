@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
@@ -30,6 +30,9 @@ POOLING = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+PASSED_ON = ("prompts", "similarity_fn_name", "truncate_dim")
+"""Settings that only that library applies."""
+NO_LIMIT = 1_000_000
 MEAN = {"pooling": ["mean"], "dense": [], "normalize": False, "settings": {}}
 IDENTITY = "torch.nn.modules.linear.Identity"
 
@@ -89,47 +92,50 @@ def output_width(model: Any) -> int:
     return layout["dense"][-1]["out_features"] if layout["dense"] else model.config.hidden_size * len(layout["pooling"])
 
 
-def has_stored_head(source: str) -> bool:
-    return bool(source) and _file(source, MODULES) is not None
+def stored_modules(source: str, surely: bool = False) -> list[str]:
+    """The kinds of a sentence model's parts. Unless asked `surely`, a Hub that is out of reach has none."""
+    file = _file(source, MODULES, surely) if source else None
+    return [each["type"].rpartition(".")[2] for each in json.loads(file.read_bytes())] if file else []
 
 
 def load_head(model: Any, source: str) -> Any:
     """The model with the head that is stored in a folder or a Hub repository."""
-    modules = [(each["type"].rpartition(".")[2], each["path"]) for each in _json(source, MODULES)]
-    kinds, settings = [kind for kind, _ in modules], _json(source, SETTINGS)
-    dense = [path for kind, path in modules if kind == "Dense"]
+    kinds, paths = stored_modules(source), [each["path"] for each in _json(source, MODULES)]
+    dense = {path: _json(source, f"{path}/config.json") for kind, path in zip(kinds, paths) if kind == "Dense"}
     if kinds[: 2 + len(dense)] != ["Transformer", "Pooling", *["Dense"] * len(dense)] or {*kinds[2:]} - {
         "Dense",
         "Normalize",
     }:
         raise DistillError(f"{source!r} is made of {kinds}. Use a transformer with pooling, dense layers and a norm.")
-    limits = _json(source, LIMITS)
-    lowers_more = limits.get("do_lower_case") and not _json(source, "tokenizer_config.json").get("do_lower_case")
+    if any(each.get("use_residual") for each in dense.values()):
+        raise DistillError(f"{source!r} has a dense layer with a residual connection. Use a model without one.")
+    settings, limits, tokenizer = (_json(source, name) for name in (SETTINGS, LIMITS, "tokenizer_config.json"))
+    lowers_more = limits.get("do_lower_case") and not tokenizer.get("do_lower_case")
     if settings.get("default_prompt_name") or lowers_more:
         raise DistillError(
             f"{source!r} changes each text before its tokenizer does, by a default prompt or by lower-casing. "
             "Save it without that, and change your texts instead."
         )
-    pooling = _json(source, f"{modules[1][1]}/config.json")
+    pooling = _json(source, f"{paths[1]}/config.json")
     modes = pooling.get("pooling_mode") or [mode for mode, key in POOLING.items() if pooling.get(key)]
     if not modes:
-        raise DistillError(f"Cannot read the pooling of {source!r} from {modules[1][1]}. Check that it is complete.")
+        raise DistillError(f"Cannot read the pooling of {source!r} from {paths[1]}. Check that it is complete.")
     keys = ("in_features", "out_features", "bias", "activation_function")
     layout = {
         "pooling": [modes] if isinstance(modes, str) else modes,
-        "dense": [
-            {key: each[key] for key in keys} for each in (_json(source, f"{path}/config.json") for path in dense)
-        ],
+        "dense": [{key: each[key] for key in keys} for each in dense.values()],
         "normalize": "Normalize" in kinds,
-        "settings": {key: settings[key] for key in ("prompts", "similarity_fn_name") if settings.get(key)},
+        "settings": {key: settings[key] for key in PASSED_ON if settings.get(key)},
+        **({} if pooling.get("include_prompt", True) else {"include_prompt": False}),
     }
     head = SentenceHead(layout)
     for linear, path in zip(head.dense, dense):
         if (file := _file(source, f"{path}/model.safetensors")) is None:
             raise DistillError(f"{source!r} has no {path}/model.safetensors. Save the model again, in safetensors.")
         linear.load_state_dict({k.removeprefix("linear."): v for k, v in safetensors.torch.load_file(file).items()})
-    if limits.get("max_seq_length"):
-        model.config.max_seq_length = limits["max_seq_length"]
+    # Newer releases keep the limit in their tokenizer alone.
+    if (limit := limits.get("max_seq_length") or tokenizer.get("model_max_length", NO_LIMIT)) < NO_LIMIT:
+        model.config.max_seq_length = limit
     return attach_head(model, head)
 
 
@@ -147,6 +153,7 @@ def save_head(model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
         SETTINGS: {"__version__": {}, **layout["settings"]},
         LIMITS: {"max_seq_length": getattr(model.config, "max_seq_length", None), "do_lower_case": False},
         f"{paths[1]}/config.json": {"word_embedding_dimension": model.config.hidden_size}
+        | {key: layout[key] for key in layout.keys() & {"include_prompt"}}
         | (flags if in_their_order else {"pooling_mode": layout["pooling"]}),
         **{f"{path}/config.json": each for path, each in zip(paths[2:], layout["dense"])},
     }
@@ -164,12 +171,18 @@ def _json(source: str, name: str) -> Any:
     return json.loads(file.read_bytes()) if file else {}
 
 
-def _file(source: str, name: str) -> Path | None:
+def _file(source: str, name: str, surely: bool = False) -> Path | None:
     if os.path.isdir(source):
         return path if (path := Path(source, name)).is_file() else None
     try:
         return Path(hf_hub_download(source, name))
-    except EntryNotFoundError:
+    except EntryNotFoundError as error:  # also when the Hub cannot be asked
+        statuses = {getattr(getattr(each, "response", None), "status_code", None) for each in (error, error.__cause__)}
+        if surely and statuses.isdisjoint({403, 404}) and try_to_load_from_cache(source, name) is None:
+            raise DistillError(
+                f"Cannot ask the Hub whether {source!r} has a {name}, which says how it pools. Run once with a "
+                "connection, or give the model as a folder."
+            ) from error
         return None
     except (OSError, ValueError) as error:
         raise DistillError(f"Cannot fetch {name} of {source!r}: {first_line(error)} Check your connection.") from error

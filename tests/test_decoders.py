@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sklearn import metrics
 from transformers import pipeline
 
-from hf_distill import DistillError, Predictor, export_onnx, make_student
+from hf_distill import DistillError, Predictor, distill, export_onnx, make_student, sentences
 from hf_distill.compat import TRANSFORMERS_5
 from hf_distill.inference import TorchPredictor
 from hf_distill.serving.decoders.answers import Reading
@@ -22,7 +23,7 @@ from hf_distill.serving.decoders.entities import group_tags
 from hf_distill.serving.pixels import open_image
 from hf_distill.tasks import TASKS
 from hf_distill.texts import join_words, word_spans
-from tests import every_task, tiny
+from tests import every_task, tiny, writers
 
 TEXTS = ["the film was great, dull and xyzzy!", "okay", "It was a SUPERB plot. the cast was awful"]
 LONG = " ".join(text for text, _ in tiny.reviews(12))
@@ -188,6 +189,53 @@ def test_embeddings_equal_those_of_sentence_transformers_and_a_student_loads_the
     served = Predictor.from_pretrained(export_onnx("student"), quantized=False)
     np.testing.assert_allclose(served(TEXTS), ours, atol=1e-4)
     assert served(TEXTS[0]).shape == (theirs.shape[1],)
+
+
+def test_a_students_folder_keeps_the_teachers_limit_prompts_and_width():
+    teacher = SentenceTransformer(sentence_model("plain", ["mean"], False), prompts={"query": "a "}, truncate_dim=8)
+    teacher.set_pooling_include_prompt(False)
+    teacher.save("teacher", create_model_card=False)
+    every_task.trainer("embeddings", model=make_student("teacher"), teacher_model="teacher").save_model("student")
+    ours, theirs = (each.encode([LONG], prompt_name="query") for each in (SentenceTransformer("student"), teacher))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["t5", *["qwen3"] * TRANSFORMERS_5])  # the masks of 4 cannot be traced
+def test_an_embedder_that_was_made_of_a_language_model_is_distilled_as_an_embedder(architecture):
+    from sentence_transformers.sentence_transformer import modules
+
+    tiny.save(
+        network := writers.teacher(architecture, **{"vocab_size": len(tiny.VOCABULARY)}),
+        "start",
+        tiny.tokenizer(kind="T5"),
+    )
+    teacher = SentenceTransformer(modules=[modules.Transformer("start"), modules.Pooling(24, pooling_mode="lasttoken")])
+    teacher.save("teacher", create_model_card=False)
+    if architecture == "qwen3":  # as its released embedders have it
+        network.config.save_pretrained("teacher")
+    Path("texts.txt").write_text("\n".join(text for text, _ in tiny.reviews(40)))
+    student = distill("teacher", None, "texts.txt", "run", student_layers=2, max_steps=1, threads=1).student_dir
+    np.testing.assert_allclose(
+        answers("embeddings", TEXTS, model=TASKS["embeddings"].load("teacher"), processor=teacher.tokenizer),
+        teacher.encode(TEXTS),
+        atol=1e-4,
+    )
+    np.testing.assert_allclose(
+        Predictor.from_pretrained(student, quantized=False)(TEXTS),
+        SentenceTransformer(str(student)).encode(TEXTS),
+        atol=1e-3,
+    )
+
+
+def test_offline_an_embedder_is_not_taken_to_pool_by_its_mean(hub, monkeypatch):
+    hub.host("tester/pooled", Path(sentence_model("teacher", ["cls"], False)))
+    hub.host("tester/unpooled", Path(every_task.saved_teacher("embeddings", "bare")))
+    model, task = transformers.AutoModel.from_pretrained("tester/pooled"), TASKS["embeddings"]
+    task.load("tester/unpooled")
+    monkeypatch.setattr(sentences, "hf_hub_download", partial(sentences.hf_hub_download, local_files_only=True))
+    assert task.load("tester/unpooled").sentence_head.layout["pooling"] == ["mean"]
+    with pytest.raises(DistillError, match="Cannot ask the Hub"):
+        task.load(model)
 
 
 def test_a_sentence_model_with_a_default_prompt_is_refused():

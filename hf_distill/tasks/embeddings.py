@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForTextEncoding
 
 from hf_distill import sentences
 from hf_distill.calling import call, input_names, position_limit, within_peft
@@ -20,9 +20,10 @@ from hf_distill.data.inputs import Columns
 from hf_distill.data.rows import Rows
 from hf_distill.data.table import Table
 from hf_distill.errors import DistillError
-from hf_distill.heads import BARE
+from hf_distill.heads import BARE, Head
 from hf_distill.losses.logits import NO_LABEL
 from hf_distill.losses.registry import Loss
+from hf_distill.models import load_model
 from hf_distill.serving.decoders.base import Array, Decoder
 from hf_distill.tasks.base import Batch, Outputs
 from hf_distill.tasks.base.groups import Grouped, is_group, mean_over_members, members, regrouped
@@ -49,13 +50,12 @@ class Embeddings(Grouped, Scoring):
         if type(source).__name__ == "SentenceTransformer":
             with TemporaryDirectory() as folder:
                 source.save(folder, create_model_card=False)
-                model = sentences.load_head(copy.deepcopy(source[0].auto_model), folder)
-            model.config.max_seq_length = source.max_seq_length  # newer releases keep it in their tokenizer alone
-            return model
-        model = super().load(source, **options)
+                return sentences.load_head(copy.deepcopy(source[0].auto_model), folder)
+        is_half = Head.of(source).name.endswith("EncoderModel")  # `AutoModel` would give T5's a random decoder
+        model = load_model(source, AutoModelForTextEncoding if is_half else self.model_class, **options)
         if hasattr(model, sentences.HEAD) or not hasattr(model, "config"):
             return model
-        if sentences.has_stored_head(model.name_or_path):
+        if sentences.stored_modules(model.name_or_path, surely=True):
             sentences.load_head(within_peft(model), model.name_or_path)
             return model
         say(
