@@ -200,6 +200,21 @@ def test_another_kind_of_student_goes_from_the_command_to_its_served_answers(tas
         assert answer["answer"] == text[answer["start"] : answer["end"]]
 
 
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_pair_may_lack_its_second_text(batched):
+    texts = datasets.Dataset.from_dict(
+        {"text": ["the film", "a plot"], "text_pair": ["", "was dull"], "labels": [0, 1]}
+    )
+    rows, own = (
+        texts.map(lambda row: tiny.tokenizer()(row["text"], row["text_pair"]), batched=batched),
+        learnt_tokenizer("pieces"),
+    )
+    teacher = tiny.teacher().eval()
+    trainer = tiny.trainer(teacher_model=teacher, teacher_processing_class=own, train_dataset=rows)
+    expected = teacher(**own(texts["text"][:], texts["text_pair"][:], padding=True, return_tensors="pt")).logits
+    torch.testing.assert_close(trainer.teacher_outputs(tiny.first_batch(trainer))["logits"], expected)
+
+
 def test_a_window_without_its_offsets_is_refused():
     student, teacher = learnt_tokenizer("wordpiece"), learnt_tokenizer("bytes")
     rows = [{"text": text, **student("the film")} for text in ["the film"] * 8 + ["it was the film"]]

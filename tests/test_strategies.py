@@ -67,6 +67,13 @@ def test_a_second_teacher_with_unnamed_classes_in_another_order_is_refused(train
         distill([trained_teacher, tiny.save(second, "second")], student_layers=1, **QUICK)
 
 
+def test_the_order_of_the_classes_is_checked_where_only_the_test_rows_have_labels(trained_teacher):
+    tiny.write_csv("data/train.csv", [row[:1] for row in tiny.reviews(40, seed=1)], ["text"])
+    tiny.write_csv("data/test.csv", [(text, (tiny.CLASSES.index(name) + 1) % 3) for text, name in tiny.reviews(200)])
+    with pytest.raises(DistillError, match="do not line up"):
+        distill(trained_teacher, None, "data", "run", student_layers=1)
+
+
 def test_a_zero_shot_run_needs_no_labels():
     tiny.save(tiny.teacher(classes=NLI), "nli")
     tiny.save(tiny.model().base_model, "base")

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -42,6 +43,11 @@ def test_classes_are_matched_by_name():
     permuted = tiny.teacher(classes=[tiny.CLASSES[index].upper() for index in order])
     permuted.classifier.weight.data = permuted.classifier.weight.data[order]
     assert tiny.loss(tiny.trainer(teacher_model=permuted)) == pytest.approx(tiny.loss(tiny.trainer()), abs=1e-6)
+
+
+def test_an_offloaded_teacher_is_refused():
+    with pytest.raises(DistillError, match="offloaded"):
+        tiny.trainer(teacher_model=accelerate.cpu_offload(tiny.teacher(), "cpu"))
 
 
 def test_placeholders_match_by_position():

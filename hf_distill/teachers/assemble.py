@@ -20,6 +20,7 @@ from hf_distill.teachers.base import Teacher
 from hf_distill.teachers.cache import CachedTeacher
 from hf_distill.teachers.ensemble import Ensemble
 from hf_distill.teachers.live import LiveTeacher
+from hf_distill.teachers.placing import check_in_memory
 from hf_distill.teachers.retokenizing import find_text_columns, same_tokens
 from hf_distill.teachers.store import store_opener
 from hf_distill.teachers.views import TEACHER_PREFIX, OtherColumn, OwnPixels, OwnTokens, View, WithSegments
@@ -44,6 +45,8 @@ class Teachers(Ensemble):
         args = plan.args
         processors = processors_of(models, processors)
         weights = [1.0] if stored else shares(args.teacher_weights, len(models))
+        for model in models:
+            check_in_memory(model)
         self.models, self.fingerprints = list(models), list(map(fingerprint, models))
         self.own_views: list[View] = [stored] if stored else []
         self.caches: list[CachedTeacher] = []

@@ -52,6 +52,14 @@ def device_for_scoring(args: Any) -> torch.device:
     return _available(args.teacher_device) if args.teacher_device else torch.device(args.device)
 
 
+def check_in_memory(teacher: nn.Module) -> None:
+    if any(each.is_meta for each in teacher.parameters()):
+        raise DistillError(
+            "Some of the teacher's weights are offloaded or not loaded. Load it without a device_map, and make room "
+            "with teacher_dtype or teacher_device."
+        )
+
+
 def check_movable(teacher: Any) -> None:
     """A report scores the teacher in fp32 and times it on the CPU."""
     places = set((getattr(teacher, "hf_device_map", None) or {}).values())

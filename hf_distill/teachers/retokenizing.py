@@ -1,6 +1,7 @@
 """Finding the text behind a training example's tokens, for a teacher that has to tokenize it again."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby, permutations
 from typing import Any
 
@@ -45,7 +46,7 @@ def find_text_columns(examples: Sequence[Example], tokenizer: Any) -> tuple[str,
     words = [name for name, value in rows[0].items() if takes_words and _is_words(value)]
     ids = [_real(row, "input_ids") for row in rows]
     for columns in (*permutations(texts + words, 1), *permutations(texts, 2)):
-        if all(_encode(row, columns, tokenizer, len(own))["input_ids"] == own for row, own in zip(rows, ids)):
+        if all(_encode(row, columns, tokenizer, len(own))["input_ids"] == [own] for row, own in zip(rows, ids)):
             return columns
     return ()
 
@@ -102,4 +103,8 @@ def _real(row: Example, column: str) -> list[Any]:
 def _encode(row: Example, columns: Sequence[str], tokenizer: Any, length: int) -> Any:
     is_split = isinstance(row[columns[0]], list)
     texts = [row[columns[0]]] if is_split else texts_of(row, columns)
-    return tokenizer(*texts, truncation=True, max_length=length, is_split_into_words=is_split)
+    encode = partial(tokenizer, truncation=True, max_length=length, is_split_into_words=is_split)
+    found = encode(*([text] for text in texts))
+    if texts[1:] == [""] and "input_ids" in row and found["input_ids"] != [_real(row, "input_ids")]:
+        return encode(texts[:1])  # a tokenizer keeps an empty second text in a batch, and drops it from a single row
+    return found

@@ -2,7 +2,7 @@
 
 import copy
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from hf_distill.console import progress, say
 from hf_distill.data.corpus import Corpus
 from hf_distill.data.labels import RENAME, Classes, check_positions, resolve_classes
 from hf_distill.data.rows import Rows
+from hf_distill.data.sources import SPLITS
 from hf_distill.errors import DistillError, listed
 from hf_distill.exchanges import Exchange
 from hf_distill.judging import Judge
@@ -70,11 +71,16 @@ def match_labels(
     if trained:  # its placeholders get their names
         trained.model.config.update(label_maps(classes.of_teacher))
     if classes.by_position:
-        rows = splits["train" if "train" in splits else "test"]
+        rows = first_labelled(splits[name] for name in SPLITS if name in splits)
         places = class_order(classes.names, classes.of_teacher) or range(len(classes.names))
         matched = _matched(task, partial(running, classes.names), rows, classes)
         _check_positions("the teacher", [(taught or [])[each] for each in places], classes, matched)
     return classes, splits
+
+
+def first_labelled(splits: Iterable[Rows]) -> Rows:
+    """Or else the first."""
+    return max(splits, key=lambda rows: rows.labelled.any())
 
 
 def match_other_teacher(number: int, teacher: Loaded, first: Loaded, classes: Classes, rows: Rows, args: Any) -> None:
@@ -146,7 +152,7 @@ def _resolved(settings: JobSettings, corpus: Corpus, taught: list[str] | None, s
 
 def _matched(task: Task, predictor: Callable[[], Any], rows: Rows, classes: Classes) -> list[tuple[int, int]]:
     """Some of a teacher's answers, each with its gold label."""
-    sample = rows[rows.labelled].glimpse()
+    sample = rows[rows.labelled if rows.soft is None else rows.labelled & ~np.isnan(rows.soft[:, 0])].glimpse()
     if sample.soft is None:
         judge = Judge(task, predictor(), classes.names)
         answers = judge.answers(judge.outputs(sample.inputs(), sample.gold())) if len(sample) else []

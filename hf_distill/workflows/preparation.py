@@ -31,6 +31,7 @@ from hf_distill.workflows.loading import Loaded, bag_of_ngrams, load_metric, wit
 from hf_distill.workflows.matching import (
     check_gates,
     describe_labels,
+    first_labelled,
     match_labels,
     match_other_teacher,
     with_completions,
@@ -187,7 +188,8 @@ def prepare(run: Run, scratch: Path, teacher_tokenizer: Any = None) -> Job:
     others = lineup.load_other_teachers(run, task, classes, models.values())
     for number, other in enumerate(others, 2):
         assert teacher is not None
-        match_other_teacher(number, other, teacher, classes, splits.train, args)
+        known = first_labelled([as_read.train, as_read.validation, as_read.test]) if task.has_classes else splits.train
+        match_other_teacher(number, other, teacher, classes, known, args)
     return Job(
         task,
         teacher,
