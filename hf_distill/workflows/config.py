@@ -41,10 +41,8 @@ CHOSEN_FOR = "chosen_for"
 HIDDEN_TERM = {"hidden_loss", "hidden_weight", "layer_map"}
 CHOSEN_WITH_THE_HIDDEN_TERM = {*HIDDEN_TERM, "balance_losses", "learning_rate"}
 DATA = {"data", "unlabeled_data", "ood_data"}
-INPUTS, OUTPUTS = (
-    {"teacher", "student", "student_tokenizer", "small_models", *DATA},
-    {"output_dir", "teacher_cache_dir"},
-)
+INPUTS = {"teacher", "student", "student_tokenizer", "small_models", *DATA}
+OUTPUTS = {"output_dir", "teacher_cache_dir"}
 INHERITED = {each.name for each in fields(TrainingArguments)}
 TUNED_ALREADY = dict.fromkeys(("teacher_epochs", "teacher_image_size"))
 """What a run's own teacher needs no more."""
