@@ -97,7 +97,7 @@ def test_the_command_fine_tunes_distils_exports_measures_and_replays(capsys):
     assert files("run") == before
 
     main(["run", "--config", "run/config.yaml", "--overwrite"])
-    assert "Reusing run/teacher" in capsys.readouterr().out
+    assert f"Reusing {Path('run/teacher').absolute()}" in capsys.readouterr().out
     assert Path("run/student/model.safetensors").read_bytes() == before[Path("run/student/model.safetensors")]
 
 
