@@ -49,7 +49,7 @@ class Head:
             kind = "MaskedLM"
         # Some sentence models still name the class that they were pretrained with.
         is_stored = kind in ("MaskedLM", "CausalLM") and not isinstance(model, nn.Module)
-        is_pooled = is_stored and any(each.endswith("Pooling") for each in stored_modules(str(model)))
+        is_pooled = is_stored and any(part.endswith("Pooling") for part, _ in stored_modules(str(model)))
         if is_pooled or hasattr(model, HEAD) or name == "SentenceTransformer":
             kind = BARE
         reads = (

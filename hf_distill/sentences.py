@@ -92,16 +92,17 @@ def output_width(model: Any) -> int:
     return layout["dense"][-1]["out_features"] if layout["dense"] else model.config.hidden_size * len(layout["pooling"])
 
 
-def stored_modules(source: str, surely: bool = False) -> list[str]:
-    """The kinds of a sentence model's parts. Unless asked `surely`, a Hub that is out of reach has none."""
+def stored_modules(source: str, surely: bool = False) -> list[tuple[str, str]]:
+    """Each part's kind and folder. Unless asked `surely`, a Hub that is out of reach has none."""
     file = _file(source, MODULES, surely) if source else None
-    return [each["type"].rpartition(".")[2] for each in json.loads(file.read_bytes())] if file else []
+    return [(each["type"].rpartition(".")[2], each["path"]) for each in json.loads(file.read_bytes())] if file else []
 
 
 def load_head(model: Any, source: str) -> Any:
     """The model with the head that is stored in a folder or a Hub repository."""
-    kinds, paths = stored_modules(source), [each["path"] for each in _json(source, MODULES)]
-    dense = {path: _json(source, f"{path}/config.json") for kind, path in zip(kinds, paths) if kind == "Dense"}
+    modules = stored_modules(source)
+    kinds = [kind for kind, _ in modules]
+    dense = {path: _json(source, f"{path}/config.json") for kind, path in modules if kind == "Dense"}
     if kinds[: 2 + len(dense)] != ["Transformer", "Pooling", *["Dense"] * len(dense)] or {*kinds[2:]} - {
         "Dense",
         "Normalize",
@@ -116,10 +117,10 @@ def load_head(model: Any, source: str) -> Any:
             f"{source!r} changes each text before its tokenizer does, by a default prompt or by lower-casing. "
             "Save it without that, and change your texts instead."
         )
-    pooling = _json(source, f"{paths[1]}/config.json")
+    pooling = _json(source, f"{modules[1][1]}/config.json")
     modes = pooling.get("pooling_mode") or [mode for mode, key in POOLING.items() if pooling.get(key)]
     if not modes:
-        raise DistillError(f"Cannot read the pooling of {source!r} from {paths[1]}. Check that it is complete.")
+        raise DistillError(f"Cannot read the pooling of {source!r} from {modules[1][1]}. Check that it is complete.")
     keys = ("in_features", "out_features", "bias", "activation_function")
     layout = {
         "pooling": [modes] if isinstance(modes, str) else modes,

@@ -29,9 +29,10 @@ def read_flags(argv: Sequence[str] | None = None, parents: Sequence[Any] = (), *
         **parser_options,
     )
     parser.add_argument("--config", type=Path, help="A YAML or JSON file of these settings, such as a run's own.")
+    unlisted = INHERITED - INHERITED_IN_HELP
     for action in parser._actions:
         action.default = argparse.SUPPRESS  # so that `distill()` can tell a choice from a default
-        if action.dest in INHERITED - INHERITED_IN_HELP:
+        if action.dest in unlisted:
             action.help = argparse.SUPPRESS
     check_names(word[2:].partition("=")[0] for word in parser.parse_known_args(argv)[1] if word.startswith("--"))
     flags = vars(parser.parse_args(argv))

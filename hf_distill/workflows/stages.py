@@ -42,8 +42,9 @@ def fine_tune_teacher(run: Run, job: Job) -> None:
     classes, config = len(job.classes.names), getattr(job.teacher.model, "config", None)
     rate = run.settings.teacher_learning_rate or defaults.teacher_rate(config, classes)
     args = defaults.teacher_arguments(rate, run.training, run.folder.checkpoints(target))
-    encoded = job.count_encoded(rows, job.teacher, args.max_length)
-    args.num_train_epochs = run.settings.teacher_epochs or defaults.teacher_epochs(args, encoded, classes)
+    args.num_train_epochs = run.settings.teacher_epochs or defaults.teacher_epochs(
+        args, job.count_encoded(rows, job.teacher, args.max_length), classes
+    )
     run.given |= {"teacher_epochs": args.num_train_epochs, "teacher_learning_rate": rate}
     origins = {"started_from": run.identity["teacher"], "processor": job.teacher.processor_fingerprint()}
     trainer = make_trainer(job, rows, job.teacher, None, args, "Fine-tuning the teacher")
