@@ -1,10 +1,13 @@
 """Every difference between transformers 4.57 and 5, apart from the two export back ends."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
 
@@ -47,6 +50,27 @@ def expanded_mask(mask: torch.Tensor, model_type: str) -> torch.Tensor:
     if TRANSFORMERS_5:
         return mask[:, None, None, :].bool()
     return mask if model_type == "distilbert" else mask[:, None, :]  # version 4's DistilBERT has no such form
+
+
+@contextmanager
+def traceable_masks() -> Iterator[None]:
+    """Version 4 builds a decoder's mask under `vmap`, which the tracer cannot follow."""
+    if TRANSFORMERS_5:
+        yield
+        return
+    ALL_MASK_ATTENTION_FUNCTIONS["eager"] = _broadcast_mask
+    try:
+        yield
+    finally:
+        del ALL_MASK_ATTENTION_FUNCTIONS["eager"]  # only the override
+
+
+def _broadcast_mask(
+    cache_position: torch.Tensor, mask_function: Any, attention_mask: torch.Tensor, dtype: torch.dtype, **_: Any
+) -> torch.Tensor:
+    """What eager attention adds to its scores, for a pass without a cache."""
+    allowed = mask_function(0, 0, cache_position[:, None], cache_position) & attention_mask[:, None, None, :]
+    return (~allowed).to(dtype) * torch.finfo(dtype).min
 
 
 def rope_settings(config: Any) -> dict[str, Any]:

@@ -200,18 +200,16 @@ def test_a_students_folder_keeps_the_teachers_limit_prompts_and_width():
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-@pytest.mark.parametrize("architecture", ["t5", *["qwen3"] * TRANSFORMERS_5])  # the masks of 4 cannot be traced
+@pytest.mark.parametrize("architecture", ["t5", "qwen3", "gemma2"])
 def test_an_embedder_that_was_made_of_a_language_model_is_distilled_as_an_embedder(architecture):
     from sentence_transformers.sentence_transformer import modules
 
-    tiny.save(
-        network := writers.teacher(architecture, **{"vocab_size": len(tiny.VOCABULARY)}),
-        "start",
-        tiny.tokenizer(kind="T5"),
-    )
+    window = {"sliding_window": 3} if architecture == "gemma2" else {}
+    network = writers.teacher(architecture, vocab_size=len(tiny.VOCABULARY), **window)
+    tiny.save(network, "start", tiny.tokenizer(kind="T5"))
     teacher = SentenceTransformer(modules=[modules.Transformer("start"), modules.Pooling(24, pooling_mode="lasttoken")])
     teacher.save("teacher", create_model_card=False)
-    if architecture == "qwen3":  # as its released embedders have it
+    if architecture != "t5":  # as released embedders have it
         network.config.save_pretrained("teacher")
     Path("texts.txt").write_text("\n".join(text for text, _ in tiny.reviews(40)))
     student = distill("teacher", None, "texts.txt", "run", student_layers=2, max_steps=1, threads=1).student_dir
@@ -238,10 +236,17 @@ def test_offline_an_embedder_is_not_taken_to_pool_by_its_mean(hub, monkeypatch):
         task.load(model)
 
 
-def test_a_sentence_model_with_a_default_prompt_is_refused():
-    path = Path(sentence_model("teacher", ["mean"], False), "config_sentence_transformers.json")
-    path.write_text(json.dumps({"default_prompt_name": "query"}))
-    with pytest.raises(DistillError, match="default prompt"):
+@pytest.mark.parametrize(
+    ("file", "settings", "message"),
+    [
+        ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "default prompt"),
+        ("2_Dense/config.json", {"use_residual": True}, "residual connection"),
+    ],
+)
+def test_a_sentence_model_that_would_be_served_differently_is_refused(file, settings, message):
+    path = Path(sentence_model("teacher", ["mean"], True), file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    with pytest.raises(DistillError, match=message):
         make_student("teacher", 1)
 
 

@@ -11,6 +11,7 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from hf_distill.compat import traceable_masks
 from hf_distill.deploy.graph import PORTABLE_INT8, QUANTIZED_OPERATORS, free_axes
 from hf_distill.inference import TorchPredictor
 
@@ -27,6 +28,7 @@ class _Served(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with ExitStack() as hooks:
+            hooks.enter_context(traceable_masks())
             for module in self.model.modules():
                 if isinstance(module, nn.RNNBase):
                     hooks.enter_context(module.register_forward_hook(_unpack_too))
