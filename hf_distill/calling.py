@@ -14,6 +14,8 @@ from hf_distill.errors import DistillError, listed
 
 POSITIONAL = frozenset({"input_ids", "pixel_values"})
 """What a module reads whose `forward` names no input of transformers, as `forward(self, x)` does."""
+NO_LIMIT = 1_000_000
+"""In tokens. A tokenizer without a limit states one of 1e30, which no 64-bit integer holds."""
 
 
 def within_peft(model: Any) -> Any:
@@ -67,7 +69,7 @@ def length_limit(model: nn.Module, tokenizer: Any, asked: int | None = None) -> 
     """The most tokens that the model can read, or `asked` if that is fewer."""
     # The third is a sentence model's own limit.
     limits = [tokenizer.model_max_length, asked, getattr(getattr(model, "config", None), "max_seq_length", None)]
-    return int(min(limit for limit in [*limits, position_limit(model), 1_000_000] if limit))
+    return int(min(limit for limit in [*limits, position_limit(model), NO_LIMIT] if limit))
 
 
 def position_limit(model: nn.Module) -> int | None:

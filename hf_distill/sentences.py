@@ -15,6 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from hf_distill.calling import NO_LIMIT
 from hf_distill.errors import DistillError, first_line
 
 HEAD = "sentence_head"
@@ -32,7 +33,6 @@ POOLING = {
 }
 PASSED_ON = ("prompts", "similarity_fn_name", "truncate_dim")
 """Settings that only that library applies."""
-NO_LIMIT = 1_000_000
 MEAN = {"pooling": ["mean"], "dense": [], "normalize": False, "settings": {}}
 IDENTITY = "torch.nn.modules.linear.Identity"
 

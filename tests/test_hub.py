@@ -213,6 +213,16 @@ def test_a_report_gives_the_student_the_thresholds_of_its_export_and_the_teacher
     assert scores["teacher"] > 0 == scores["student"] == scores["int8"]
 
 
+def test_a_push_holds_the_files_that_other_kinds_of_tokenizer_read(hub):
+    kinds = ("Phobert", "Luke", "RemBert", "GPT2", "XLMRoberta", "T5", "DebertaV2")
+    files = {name for kind in kinds for name in getattr(transformers, f"{kind}Tokenizer").vocab_files_names.values()}
+    tiny.trained().save_model()
+    for name in files:
+        Path("out", name).touch()
+    main(["push", "out", "copy"])
+    assert {"bpe.codes", "entity_vocab.json"} <= files <= hub.repositories["tester/copy"].files.keys()
+
+
 def test_a_students_own_code_is_pushed_whatever_its_files_are_named(hub):
     folder = tiny.save(tiny.model(), "own")
     (folder / "base.py").write_text("from transformers import BertForSequenceClassification as Base\n")

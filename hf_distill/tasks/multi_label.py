@@ -1,6 +1,7 @@
 """Any number of labels for each text. A gold label is a tuple of class numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from hf_distill.data.columns import (
     repeats,
 )
 from hf_distill.data.inputs import Columns
+from hf_distill.data.rows import Rows
 from hf_distill.data.table import LABEL_NAMES, Row, Table
 from hf_distill.errors import DistillError
 from hf_distill.heads import Head
@@ -68,6 +70,12 @@ class MultiLabel(Task):
 
     def suits(self, table: Table, labels: Sequence[str]) -> bool:
         return len(labels) != 1 or holds_several(table, labels[0])
+
+    def are_plain_classes(self, table: Table, labels: Sequence[str], splits: Iterable[Rows]) -> bool:
+        """Lists of one, as doccano exports a project in which each text has one class."""
+        gold = (label for rows in splits for label in rows.labels[rows.labelled])
+        lists = (each for each in map(unpacked, cells(table, labels[0])) if isinstance(each, list))
+        return len(labels) == 1 and all(len(each) == 1 for each in chain(lists, gold))
 
     def declared_classes(self, tables: Sequence[Table], labels: Sequence[str]) -> list[str] | None:
         return list(labels) if len(labels) > 1 else super().declared_classes(tables, labels)

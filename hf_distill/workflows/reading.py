@@ -4,12 +4,10 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from hf_distill.console import say
-from hf_distill.data.cells import unpacked
 from hf_distill.data.columns import cells, matching_column, named_column
 from hf_distill.data.corpus import NO_LABEL_COLUMN, Corpus, Named, in_order, read_corpus
 from hf_distill.data.rows import Rows
@@ -22,7 +20,6 @@ from hf_distill.heads import ANY, Head
 from hf_distill.ngrams import NGRAMS
 from hf_distill.tasks import task_for_data, task_named, task_of
 from hf_distill.tasks.base import Task
-from hf_distill.tasks.multi_label import MultiLabel
 from hf_distill.workflows.settings import JobSettings
 
 SHOWN_BY_A_FAIR_START = 0.9
@@ -81,20 +78,13 @@ def _task_for_all_rows(task: Task, head: Head, start: Table, named: Named, corpu
         shown = sum(counts[label] for label in {*map(str, cells(start, column))})
         misleads = shown <= SHOWN_BY_A_FAIR_START * counts.total()
     else:
-        misleads = isinstance(task, MultiLabel) and _has_lists_of_one(start, column, corpus)
+        misleads = task.are_plain_classes(start, corpus.label_columns, corpus.splits.values())
     if not misleads:
         return None
     rows, labels = start.peek(), sorted(counts)
     drawn = random.Random(0).choices(labels, [counts[label] for label in labels], k=len(rows))
     fair = replace(start, rows=({**row, column: label} for row, label in zip(rows, drawn)))
     return task_for_data(head, [fair], named)
-
-
-def _has_lists_of_one(start: Table, column: str, corpus: Corpus) -> bool:
-    """As doccano exports a project in which each text has one class."""
-    gold = (label for rows in corpus.splits.values() for label in rows.labels[rows.labelled])
-    lists = (each for each in map(unpacked, cells(start, column)) if isinstance(each, list))
-    return len(corpus.label_columns) == 1 and all(len(each) == 1 for each in chain(lists, gold))
 
 
 def _set_soft_labels_apart(tables: Sequence[Table], name: str | None, is_wanted: bool) -> str | None:

@@ -50,6 +50,10 @@ class Read(Modelled):
     def suits(self, table: Table, labels: Sequence[str]) -> bool:
         """Whether these columns, which may be none, look like the task's labels. Its inputs' columns were found."""
 
+    def are_plain_classes(self, table: Table, labels: Sequence[str], splits: Iterable[Rows]) -> bool:
+        """Whether labels that suited the task turn out, once all are read, to be one class for each row."""
+        return False
+
     def declared_classes(self, tables: Sequence[Table], labels: Sequence[str]) -> list[str] | None:
         return next((table.class_names[name] for table in tables for name in labels if name in table.class_names), None)
 
