@@ -131,6 +131,11 @@ def test_a_precision_that_the_launcher_would_overrule_is_refused(monkeypatch):
         Run({"teacher": "a/b", "student_layers": 1, "data": "a.csv", "output_dir": "out", "bf16": False})
 
 
+def test_the_list_of_commands_waits_for_no_large_library():
+    imports = tiny.python("-X", "importtime", "-m", "hf_distill", "--help").stderr
+    assert {"hf_distill", "numpy", "torch", "onnxruntime"} & set(imports.split()) == {"hf_distill"}
+
+
 def test_help_shows_our_settings(capsys):
     with pytest.raises(SystemExit, match="0"):
         read_flags(["--help"])
