@@ -171,6 +171,7 @@ def test_a_run_weighs_the_hidden_states_less_where_the_classes_are_many(count, e
     )
     build_student(run, prepare(run, tmp_path))
     assert (run.args.hidden_loss, run.args.balance_losses) == expected
+    assert run.args.layer_map == [(1, 2)]  # without (2, 4), so that the last layer takes its shortcut
 
 
 def test_a_changed_loss_is_not_resumed():

@@ -111,12 +111,14 @@ def _hidden_state_defaults(run: Run, job: Job, student: Any) -> dict[str, Any]:
     layers = depth(student)
     chosen = defaults.cut_student_defaults(max(layers, student.config.num_hidden_layers))  # an encoder may be whole
     pairs = layer_pairs(run.args.layer_map or "uniform", layers, depth(job.trained_teacher.model))
-    if len(job.classes.names) > defaults.FEW_CLASSES and not defaults.FOR_MANY_CLASSES.keys() & run.training.keys():
-        return chosen | defaults.FOR_MANY_CLASSES
-    if run.args.hidden_loss != "hidden_mse" or not all(isinstance(layer, int) for pair in pairs for layer in pair):
+    if run.args.hidden_loss != "hidden_mse":
         return chosen | {"hidden_weight": 1.0}
     if Shortcuts(student).reads_first_token and layers > 1 and "layer_map" not in run.training:
         pairs = chosen["layer_map"] = pairs[:-1]
+    if len(job.classes.names) > defaults.FEW_CLASSES and not defaults.FOR_MANY_CLASSES.keys() & run.training.keys():
+        return chosen | defaults.FOR_MANY_CLASSES
+    if not all(isinstance(layer, int) for pair in pairs for layer in pair):
+        return chosen | {"hidden_weight": 1.0}
     teacher = job.trained_teacher.predictor(job.classes.names, run.args.max_length)
     size = teacher.hidden_mean_square(job.splits.train.sample(16).inputs(), [int(layer) for _, layer in pairs])
     return chosen | {"hidden_weight": defaults.cut_hidden_weight(size, any(layer == layers for layer, _ in pairs))}
