@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hf_distill.serving.timing import COSTS
-
 HEADINGS = {
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
@@ -23,6 +21,17 @@ HEADINGS = {
     "bleu": "BLEU",
     "agreement": "Agreement",
     "calibration_error": "Calibration error",
+}
+# key: (heading, format, whether the short table has it)
+COSTS = {
+    "parameters": ("Parameters", ",d", False),
+    "size_mb": ("Size (MB)", ".1f", True),
+    "peak_memory_mb": ("Peak memory (MB)", ".0f", False),
+    "p50_ms": ("p50 (ms)", ".2f", True),
+    "p95_ms": ("p95 (ms)", ".2f", True),
+    "texts_per_second": ("Texts/s", ",.0f", False),
+    "first_token_ms": ("First token (ms)", ".1f", True),
+    "tokens_per_second": ("Tokens/s", ",.0f", True),
 }
 ERRORS = ("rmse", "perplexity", "bits_per_byte")
 """The scores that are no percentages, and better when lower."""

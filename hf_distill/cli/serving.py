@@ -14,6 +14,7 @@ from hf_distill.data.readers import READERS
 from hf_distill.data.table import Table, read_lines
 from hf_distill.data.writers import check_writable, json_line, write_rows
 from hf_distill.errors import DistillError, GateError
+from hf_distill.results import as_text
 
 
 def predict(argv: Sequence[str]) -> None:
@@ -99,7 +100,6 @@ def bench(argv: Sequence[str]) -> None:
 
 
 def _choose(flags: argparse.Namespace, texts: Callable[[str], Any]) -> None:
-    from hf_distill.results import as_text
     from hf_distill.serving.choosing import time_candidates
 
     if len(flags.threads) > 1 or flags.lengths:

@@ -7,8 +7,9 @@ from itertools import product
 from typing import Any
 
 from hf_distill.errors import DistillError
+from hf_distill.results import COSTS
 from hf_distill.serving.predictor import Predictor
-from hf_distill.serving.timing import COSTS, graph_megabytes, time_calls, writing_speed
+from hf_distill.serving.timing import graph_megabytes, time_calls, writing_speed
 from hf_distill.texts import Text, parts
 
 HEADINGS = ["Model", "Size (MB)", "Threads", "Tokens", "Batch", "p50 (ms)", "p95 (ms)", "p99 (ms)", "Texts/s"]

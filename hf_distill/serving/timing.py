@@ -16,17 +16,6 @@ WARM_UP_CALLS = 5
 ENOUGH_CALLS = 20
 TIMED_TOKENS = 16
 """What a model that generates writes in one timed call."""
-# key: (heading, format, whether the short table has it)
-COSTS = {
-    "parameters": ("Parameters", ",d", False),
-    "size_mb": ("Size (MB)", ".1f", True),
-    "peak_memory_mb": ("Peak memory (MB)", ".0f", False),
-    "p50_ms": ("p50 (ms)", ".2f", True),
-    "p95_ms": ("p95 (ms)", ".2f", True),
-    "texts_per_second": ("Texts/s", ",.0f", False),
-    "first_token_ms": ("First token (ms)", ".1f", True),
-    "tokens_per_second": ("Tokens/s", ",.0f", True),
-}
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,8 @@ from hf_distill.hub.push import create_repository, push_student
 from hf_distill.models import ModelSource, with_saved_weights
 from hf_distill.report.contenders import ASSISTANT
 from hf_distill.report.files import record_results, weighted_terms
-from hf_distill.results import OTHER_TOKENIZER
+from hf_distill.results import COSTS, OTHER_TOKENIZER
 from hf_distill.serving.manifest import read_manifest
-from hf_distill.serving.timing import COSTS
 from hf_distill.teachers.placing import check_movable, device_for_scoring
 from hf_distill.workflows import stages
 from hf_distill.workflows.budget import Budget
