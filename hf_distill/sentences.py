@@ -117,10 +117,11 @@ def load_head(model: Any, source: str) -> Any:
             f"{source!r} changes each text before its tokenizer does, by a default prompt or by lower-casing. "
             "Save it without that, and change your texts instead."
         )
-    pooling = _json(source, f"{modules[1][1]}/config.json")
+    _, pooling_folder = modules[1]
+    pooling = _json(source, f"{pooling_folder}/config.json")
     modes = pooling.get("pooling_mode") or [mode for mode, key in POOLING.items() if pooling.get(key)]
     if not modes:
-        raise DistillError(f"Cannot read the pooling of {source!r} from {modules[1][1]}. Check that it is complete.")
+        raise DistillError(f"Cannot read the pooling of {source!r} from {pooling_folder}. Check that it is complete.")
     keys = ("in_features", "out_features", "bias", "activation_function")
     layout = {
         "pooling": [modes] if isinstance(modes, str) else modes,
